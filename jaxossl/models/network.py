@@ -1,0 +1,57 @@
+"""A network is input scaling, a backbone and named heads; a model is a network with weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import flax.struct
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxossl.storage import storable
+
+Outputs = dict[str, Array]  # "features", and one entry for each head
+Variables = Mapping[str, Any]
+
+
+@storable
+class Network(nn.Module):
+    """Maps images in [0, 1] to their features and the output of every head.
+
+    Attributes:
+        backbone: Called as `backbone(images, train)`; returns one feature vector an image. It
+            computes in the dtype of its input.
+        heads: Each is called as `head(outputs, train)` with the outputs so far, in this order.
+            "logits" is the classifier over the known classes.
+        scaling: Applied to the images first. It keeps its numbers in the "constants" collection.
+    """
+
+    backbone: nn.Module
+    heads: tuple[tuple[str, nn.Module], ...]
+    scaling: nn.Module | None = None
+
+    @nn.compact
+    def __call__(
+        self, images: Float[Array, "batch ..."], train: bool = False, dtype: Any = None
+    ) -> Outputs:
+        if self.scaling is not None:
+            images = self.scaling(images, train)
+        features = self.backbone(images.astype(dtype or images.dtype), train)
+        outputs = {"features": features.astype(jnp.promote_types(features.dtype, jnp.float32))}
+        for name, head in self.heads:
+            outputs[name] = head(outputs, train)
+        return outputs
+
+
+@storable
+@flax.struct.dataclass
+class Model:
+    """A network with its weights, in evaluation mode. It is a pytree, so it can enter `jax.jit`."""
+
+    network: Network = flax.struct.field(pytree_node=False)
+    variables: Variables
+
+    def __call__(self, images: Float[Array, "batch ..."], dtype: Any = None) -> Outputs:
+        outputs: Any = self.network.apply(self.variables, images, dtype=dtype)
+        return outputs

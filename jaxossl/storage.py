@@ -1,0 +1,83 @@
+"""Objects as JSON plus arrays. Only classes marked `storable` are rebuilt, so no code is loaded."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxossl.errors import InputError
+from jaxossl.paths import replacing
+
+_CLASSES: dict[str, type] = {}
+_LINEN_FIELDS = ("parent", "name")
+C = TypeVar("C", bound=type)
+
+
+class NotStorableError(TypeError):
+    """The object holds something that only its author's code could rebuild."""
+
+
+def storable(cls: C) -> C:
+    """Allow a dataclass or Linen module in stored models. Its name and fields join the format."""
+    _CLASSES[cls.__name__] = cls
+    return cls
+
+
+def describe(value: Any, arrays: dict[str, np.ndarray], where: str = "") -> Any:
+    """Turn `value` into JSON, moving its arrays into `arrays`."""
+    if isinstance(value, np.ndarray | jax.Array):
+        arrays[where] = np.array(value, order="C")
+        return {"array": where}
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, tuple | list):
+        return [describe(item, arrays, f"{where}/{index}") for index, item in enumerate(value)]
+    if isinstance(value, Mapping):
+        return {"dict": {k: describe(item, arrays, f"{where}/{k}") for k, item in value.items()}}
+    if _CLASSES.get(type(value).__name__) is not type(value):
+        raise NotStorableError(type(value).__name__)
+    names = [field.name for field in dataclasses.fields(value) if field.name not in _LINEN_FIELDS]
+    fields = {name: describe(getattr(value, name), arrays, f"{where}/{name}") for name in names}
+    return {"class": type(value).__name__, "fields": fields}
+
+
+def rebuild(description: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    """The inverse of `describe`. Lists come back as tuples."""
+    match description:
+        case {"array": name}:
+            return arrays[name]
+        case {"dict": items}:
+            return {key: rebuild(item, arrays) for key, item in items.items()}
+        case {"class": name, "fields": fields}:
+            return _CLASSES[name](**{key: rebuild(item, arrays) for key, item in fields.items()})
+        case list():
+            return tuple(rebuild(item, arrays) for item in description)
+    return description
+
+
+def save(value: Any, path: Path) -> None:
+    """Write `value` as one safetensors file, with its description in the header."""
+    arrays: dict[str, np.ndarray] = {}
+    header = {"jaxossl": json.dumps(describe(value, arrays))}
+    with replacing(path) as partial:
+        partial.write_bytes(safetensors.numpy.save(arrays, header))
+
+
+def load(path: Path) -> Any:
+    """Read what `save` wrote. The modules that define its classes must have been imported."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return rebuild(json.loads((file.metadata() or {})["jaxossl"]), file.get_tensors())
+    except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{path} is damaged or was not written by this version of jaxossl ({error!r}). "
+            "Restore it from a copy, or upgrade jaxossl."
+        ) from error
