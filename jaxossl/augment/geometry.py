@@ -1,0 +1,133 @@
+"""Views that move pixels: flips, shifts, small affine maps, resized crops and quarter turns."""
+
+import math
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxossl.augment.base import (
+    Images,
+    PerImage,
+    between,
+    computed_once,
+    draw,
+    each,
+    look_up,
+    look_up_or_black,
+)
+from jaxossl.errors import unknown_name
+
+WEAK_SHIFT = 1 / 8
+
+
+def flip(key: PRNGKeyArray, images: Images, *, mirror: bool) -> Images:
+    """Mirror each image left to right with probability 1/2."""
+    return flip_by(draw(key, 1, len(images))[0], images, mirror)
+
+
+def flip_by(coin: PerImage, images: Images, mirror: bool) -> Images:
+    """`flip`, given one uniform draw an image."""
+    return jnp.where(each(coin < 0.5), images[:, :, ::-1], images) if mirror else images
+
+
+def weak(
+    key: PRNGKeyArray,
+    images: Images,
+    *,
+    mirror: bool,
+    shift: float = WEAK_SHIFT,
+    padding: str = "reflect",
+) -> Images:
+    """Flip, then shift by whole pixels. No value changes, so whitened images may pass too.
+
+    Args:
+        shift: The largest shift as a share of the side; at least one pixel.
+        padding: What moves in at the edge, "reflect" or "zero".
+    """
+    return weak_by(draw(key, 3, len(images)), images, mirror, shift, padding)
+
+
+def weak_by(
+    draws: Float[Array, "3 batch"], images: Array, mirror: bool, shift: float, padding: str
+) -> Array:
+    """`weak`, given three uniform draws an image."""
+    side = images.shape[1]
+    last = side - 1
+    reach = min(max(1, round(shift * side)), last)
+    offsets = (draws[:2] * (2 * reach + 1)).astype(jnp.int32) - reach
+    rows, columns = offsets[:, :, None] + jnp.arange(side)
+    if mirror:
+        columns = jnp.where(draws[2, :, None] < 0.5, last - columns, columns)
+    rows, columns = rows[:, :, None], columns[:, None, :]
+    if padding == "zero":
+        return look_up_or_black(images, rows, columns)
+    if padding == "reflect":
+        return look_up(images, last - abs(last - abs(rows)), last - abs(last - abs(columns)))
+    raise unknown_name("padding", padding, ["reflect", "zero"])
+
+
+def affine(key: PRNGKeyArray, images: Images, *, mirror: bool, strength: float = 1.0) -> Images:
+    """Flip, then rotate, zoom, shear and shift a little: bilinear, with the edge repeated.
+
+    Args:
+        strength: Scales every range. At 1: 12 degrees, a zoom of 1.12 either way, a shear of
+            0.12 and a shift of 8% of the side.
+    """
+    side = images.shape[1]
+    draws = draw(key, 6, len(images))[:, :, None, None]
+    angle, zoom, shear, down, right = between(draws[:5], -strength, strength)
+    angle, scale = math.radians(12) * angle, 1.12**zoom
+    cos, sin = computed_once(scale * jnp.stack([jnp.cos(angle), jnp.sin(angle)]))
+
+    centre = (side - 1) / 2
+    grid = jnp.arange(side, dtype=jnp.float32) - centre
+    y = grid[:, None]
+    x = grid[None, :] + 0.12 * shear * y
+    if mirror:
+        x = jnp.where(draws[5] < 0.5, -x, x)
+    rows = centre + sin * x + cos * y + 0.08 * side * down
+    columns = centre + cos * x - sin * y + 0.08 * side * right
+    return bilinear(images, rows, columns)
+
+
+def bilinear(
+    images: Images, rows: Float[Array, "batch side side"], columns: Float[Array, "batch side side"]
+) -> Images:
+    """Sample each image between its pixels, with the edge repeated."""
+    top, left = jnp.floor(rows).astype(jnp.int32), jnp.floor(columns).astype(jnp.int32)
+
+    def along(row: Array) -> Images:
+        start, end = look_up(images, row, left), look_up(images, row, left + 1)
+        return start + (columns - left)[..., None] * (end - start)
+
+    upper, lower = along(top), along(top + 1)
+    return upper + (rows - top)[..., None] * (lower - upper)
+
+
+def resized_crop_by(
+    draws: Float[Array, "5 batch"], images: Images, mirror: bool, area: tuple[float, float]
+) -> Images:
+    """Flip, and stretch a random box of aspect 3/4 to 4/3 over the whole image."""
+    side = images.shape[1]
+    share = between(draws[0], *area)
+    # A large box fits only if it is nearly square, so narrow the aspect instead of redrawing.
+    aspect = jnp.minimum(4 / 3, 1 / share) ** between(draws[1], -1, 1)
+    extent = jnp.sqrt(jnp.stack([share / aspect, share * aspect]))[..., None]
+    start = draws[2:4, :, None] * (1 - extent) * side
+    rows, columns = computed_once(start + extent * (jnp.arange(side) + 0.5) - 0.5)
+    if mirror:
+        columns = jnp.where(draws[4, :, None] < 0.5, columns[:, ::-1], columns)
+    return bilinear(images, rows[:, :, None], columns[:, None, :])
+
+
+def turn(images: Images, quarter_turns: Int[Array, " batch"]) -> Images:
+    """Turn each image anticlockwise by its own number of quarter turns."""
+    turns = each(jnp.asarray(quarter_turns))
+    images = jnp.where(turns & 1, jnp.rot90(images, 1, (1, 2)), images)
+    return jnp.where(turns & 2, jnp.rot90(images, 2, (1, 2)), images)
+
+
+def all_turns(images: Images) -> tuple[Images, Int[Array, " turned"]]:
+    """The batch four times over, turned by 0, 1, 2 and 3 quarters, and each row's turn."""
+    turned = jnp.concatenate([jnp.rot90(images, quarters, (1, 2)) for quarters in range(4)])
+    return turned, jnp.arange(len(turned)) // len(images)
