@@ -23,7 +23,7 @@ class Network(nn.Module):
         backbone: Called as `backbone(images, train)`; returns one feature vector an image. It
             computes in the dtype of its input.
         heads: Each is called as `head(outputs, train)` with the outputs so far, in this order.
-            "logits" is the classifier over the known classes.
+            "logits" is the classifier over the known classes. Its name is also its variables' key.
         scaling: Applied to the images first. It keeps its numbers in the "constants" collection.
     """
 
@@ -40,7 +40,7 @@ class Network(nn.Module):
         features = self.backbone(images.astype(dtype or images.dtype), train)
         outputs = {"features": features.astype(jnp.promote_types(features.dtype, jnp.float32))}
         for name, head in self.heads:
-            outputs[name] = head(outputs, train)
+            outputs[name] = head.copy(name=name)(outputs, train)
         return outputs
 
 

@@ -1,0 +1,40 @@
+"""Layers with PyTorch's conventions, which compute in the dtype of their input."""
+
+import math
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxossl.models.convolution import convolve
+
+Maps = Float[Array, "batch height width channels"]
+
+
+class Conv(nn.Module):
+    """A square convolution padded by kernel // 2 on every side.
+
+    Flax's "SAME" pads (0, 1) at stride 2, which shifts the output against PyTorch's.
+    """
+
+    features: int
+    kernel: int
+    stride: int = 1
+    bias: bool = False
+
+    @nn.compact
+    def __call__(self, x: Maps, train: bool = False) -> Maps:
+        shape = (self.kernel, self.kernel, x.shape[-1], self.features)
+        he_fan_out = nn.initializers.normal(math.sqrt(2 / (self.kernel**2 * self.features)))
+        kernel = self.param("kernel", he_fan_out, shape, jnp.float32)
+        y = convolve(x, kernel.astype(x.dtype), self.stride, train)
+        if self.bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
+        return y
+
+
+def batch_norm(
+    x: Array, train: bool, name: str, momentum: float = 0.9, epsilon: float = 1e-5
+) -> Array:
+    """BatchNorm with statistics in at least float32. `momentum` is 1 minus PyTorch's."""
+    return nn.BatchNorm(not train, momentum=momentum, epsilon=epsilon, dtype=x.dtype, name=name)(x)

@@ -1,0 +1,73 @@
+"""WideResNet (Zagoruyko and Komodakis, 2016), in the variants that open-set code bases use."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+from jaxtyping import Array, Float
+
+from jaxossl.models.layers import Conv, Maps, batch_norm
+from jaxossl.storage import storable
+
+SLOPE = 0.1
+
+
+class Variant(NamedTuple):
+    """What differs between code bases that all say "WRN-28-2"."""
+
+    raw_downsampling: bool = False  # groups 2 and 3 start from x, not from act(bn1(x))
+    stem_bias: bool = False
+    block_bias: bool = False
+    epsilon: float = 1e-5
+    last_epsilon: float = 1e-5
+
+
+VARIANTS = {
+    "A": Variant(raw_downsampling=True),  # FixMatch-pytorch, OpenMatch, T2T, SCOMatch
+    "B": Variant(raw_downsampling=True, stem_bias=True, last_epsilon=1e-3),  # current USB
+    "C": Variant(stem_bias=True, block_bias=True, epsilon=1e-3, last_epsilon=1e-3),  # IOMatch
+    "D": Variant(),  # DS3L, WAD
+}
+
+
+class Block(nn.Module):
+    features: int
+    stride: int
+    variant: Variant
+
+    @nn.compact
+    def __call__(self, x: Maps, train: bool) -> Maps:
+        bias, epsilon = self.variant.block_bias, self.variant.epsilon
+        active = x
+        if self.stride == 1 or not self.variant.raw_downsampling:
+            active = nn.leaky_relu(batch_norm(x, train, "bn1", epsilon=epsilon), SLOPE)
+        y = Conv(self.features, 3, self.stride, bias, name="conv1")(active, train)
+        y = nn.leaky_relu(batch_norm(y, train, "bn2", epsilon=epsilon), SLOPE)
+        y = Conv(self.features, 3, 1, bias, name="conv2")(y, train)
+        if x.shape[-1] != self.features:
+            x = Conv(self.features, 1, self.stride, bias, name="shortcut")(active, train)
+        return x + y
+
+
+@storable
+class WideResNet(nn.Module):
+    """Three groups of (depth − 4) / 6 pre-activation blocks; features are 64 · width wide.
+
+    Every variant keeps BatchNorm statistics at momentum 0.9: the 0.999 of A to C needs thousands
+    of steps to settle, and changes no output in training.
+    """
+
+    depth: int = 28
+    width: int = 2
+    variant: str = "D"
+
+    @nn.compact
+    def __call__(self, x: Maps, train: bool = False) -> Float[Array, "batch features"]:
+        variant = VARIANTS[self.variant]
+        x = Conv(16, 3, bias=variant.stem_bias, name="conv1")(x, train)
+        for group in (1, 2, 3):
+            for index in range((self.depth - 4) // 6):
+                stride = 2 if group > 1 and index == 0 else 1
+                features = 8 * 2**group * self.width
+                x = Block(features, stride, variant, name=f"block{group}_{index}")(x, train)
+        x = nn.leaky_relu(batch_norm(x, train, "bn1", epsilon=variant.last_epsilon), SLOPE)
+        return x.mean(axis=(1, 2))
