@@ -27,7 +27,7 @@ def plain(key: PRNGKeyArray, images: Images, *, mirror: bool) -> Images:
 
 def draw(key: PRNGKeyArray, rows: int, count: int) -> Float[Array, "rows count"]:
     """Uniform numbers in [0, 1). A view draws once, as every draw is slow to compile."""
-    return computed_once(jax.random.uniform(key, (rows, count), jnp.float32))
+    return jax.random.uniform(key, (rows, count), jnp.float32)
 
 
 def between(uniform: Array, low: float, high: float) -> Array:
@@ -40,11 +40,6 @@ def each(values: PerImage) -> Shaped[Array, "batch 1 1 1"]:
     return values[:, None, None, None]
 
 
-def computed_once(values: Array) -> Array:
-    """Stop XLA from fusing the work behind `values` into its readers, once for every pixel."""
-    return jax.lax.optimization_barrier(values)
-
-
 def look_up(
     images: Shaped[Array, "batch side side channels"],
     rows: Int[Array, "batch #side #side"],
@@ -53,7 +48,7 @@ def look_up(
     """Each image's pixels at its own rows and columns, clamped to the edge."""
     count, side, _, channels = images.shape
     places = jnp.clip(rows, 0, side - 1) * side + jnp.clip(columns, 0, side - 1)
-    flat = computed_once(images).reshape(count, side * side, channels)
+    flat = images.reshape(count, side * side, channels)
     take = jax.vmap(lambda image, at: image.at[at].get(mode="promise_in_bounds"))
     return take(flat, places.astype(jnp.uint32))
 

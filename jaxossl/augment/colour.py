@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxossl.augment.base import Images, PerImage, between, computed_once, draw, each
+from jaxossl.augment.base import Images, PerImage, between, draw, each
 from jaxossl.augment.geometry import flip_by, resized_crop_by
 
 
@@ -19,6 +19,7 @@ class Strengths(NamedTuple):
     hue: float = 0.1
 
 
+LUMA = (0.299, 0.587, 0.114)
 SIMCLR_COLOURS = Strengths()
 WAD_COLOURS = Strengths(hue=0.071)
 SLIGHT_COLOURS = Strengths(0.1, 0.1, 0.1, 0.02)
@@ -67,9 +68,10 @@ def contrastive(
         flip: False where the caller has already flipped, as CSI does before it turns.
     """
     draws = draw(key, 11, len(images))
-    images = computed_once(resized_crop_by(draws[:5], images, mirror and flip, area))
-    images = adjust_colours(images, _changes(draws[5:9], colours) * (draws[9] < 0.8))
-    return jnp.where(each(draws[10] < 0.2), _grey(images), images)
+    images = resized_crop_by(draws[:5], images, mirror and flip, area)
+    changes = _changes(draws[5:9], colours) * (draws[9] < 0.8)
+    saturation = jnp.where(draws[10] < 0.2, -1, changes[2])
+    return adjust_colours(images, changes.at[2].set(saturation))
 
 
 def gaussian_noise(key: PRNGKeyArray, images: Images, *, mirror: bool, std: float = 0.15) -> Images:
@@ -81,10 +83,12 @@ def adjust_colours(images: Images, changes: Float[Array, "4 batch"]) -> Images:
     """Scale brightness, contrast and saturation by 1 + their change, then add turns of hue."""
     brightness, contrast, saturation, hue = changes
     images = _move_from(0.0, images, brightness)
-    images = _move_from(_grey(images).mean((1, 2), keepdims=True), images, contrast)
+    images = _move_from(each(_mean_grey(images)), images, contrast)
     if images.shape[-1] == 1:
         return images
-    return _turn_hue(_move_from(_grey(images), images, saturation), hue)
+    red, green, blue = jnp.split(images, 3, axis=-1)
+    grey = LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue
+    return _turn_hue(_move_from(grey, images, saturation), hue)
 
 
 def _changes(draws: Float[Array, "4 batch"], colours: Strengths) -> Float[Array, "4 batch"]:
@@ -95,11 +99,11 @@ def _move_from(anchor: Array | float, images: Images, change: PerImage) -> Image
     return jnp.clip(images + each(change) * (images - anchor), 0, 1)
 
 
-def _grey(images: Images) -> Float[Array, "batch side side 1"]:
-    if images.shape[-1] == 1:
-        return images
-    red, green, blue = jnp.split(images, 3, axis=-1)
-    return jnp.minimum(0.299 * red + 0.587 * green + 0.114 * blue, 1)
+def _mean_grey(images: Images) -> PerImage:
+    count, side, _, channels = images.shape
+    weights = jnp.tile(jnp.array(LUMA if channels == 3 else (1.0,)), side * side)
+    # On a CPU this product is several times faster than a mean over interleaved channels.
+    return images.reshape(count, -1) @ weights / side**2
 
 
 def _turn_hue(images: Images, turns: PerImage) -> Images:

@@ -3,13 +3,13 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxossl.augment.base import (
     Images,
     PerImage,
     between,
-    computed_once,
     draw,
     each,
     look_up,
@@ -74,23 +74,26 @@ def affine(key: PRNGKeyArray, images: Images, *, mirror: bool, strength: float =
             0.12 and a shift of 8% of the side.
     """
     side = images.shape[1]
-    draws = draw(key, 6, len(images))[:, :, None, None]
+    draws = draw(key, 6, len(images))
     angle, zoom, shear, down, right = between(draws[:5], -strength, strength)
-    angle, scale = math.radians(12) * angle, 1.12**zoom
-    cos, sin = computed_once(scale * jnp.stack([jnp.cos(angle), jnp.sin(angle)]))
-
+    angle, scale, shear = math.radians(12) * angle, 1.12**zoom, 0.12 * shear
+    cos, sin = scale * jnp.cos(angle), scale * jnp.sin(angle)
+    sign = jnp.where(draws[5] < 0.5, -1, 1) if mirror else 1
     centre = (side - 1) / 2
-    grid = jnp.arange(side, dtype=jnp.float32) - centre
-    y = grid[:, None]
-    x = grid[None, :] + 0.12 * shear * y
-    if mirror:
-        x = jnp.where(draws[5] < 0.5, -x, x)
-    rows = centre + sin * x + cos * y + 0.08 * side * down
-    columns = centre + cos * x - sin * y + 0.08 * side * right
-    return bilinear(images, rows, columns)
+    maps = jnp.array(
+        [
+            [cos + shear * sin, sign * sin, centre + 0.08 * side * down],
+            [shear * cos - sin, sign * cos, centre + 0.08 * side * right],
+        ]
+    )
+    grid = np.stack([*(np.indices((side, side)) - centre), np.ones((side, side))], dtype="float32")
+    # XLA computes a product once. It would redo elementwise coordinates for each of the four
+    # corners, and could round them differently each time.
+    rows, columns = jnp.einsum("akn,kyx->anyx", maps, grid, precision="highest")
+    return _bilinear(images, rows, columns)
 
 
-def bilinear(
+def _bilinear(
     images: Images, rows: Float[Array, "batch side side"], columns: Float[Array, "batch side side"]
 ) -> Images:
     """Sample each image between its pixels, with the edge repeated."""
@@ -114,10 +117,13 @@ def resized_crop_by(
     aspect = jnp.minimum(4 / 3, 1 / share) ** between(draws[1], -1, 1)
     extent = jnp.sqrt(jnp.stack([share / aspect, share * aspect]))[..., None]
     start = draws[2:4, :, None] * (1 - extent) * side
-    rows, columns = computed_once(start + extent * (jnp.arange(side) + 0.5) - 0.5)
+    places = jnp.clip(start + extent * (jnp.arange(side) + 0.5) - 0.5, 0, side - 1)
+    rows, columns = jnp.maximum(0, 1 - abs(places[..., None] - jnp.arange(side)))
     if mirror:
-        columns = jnp.where(draws[4, :, None] < 0.5, columns[:, ::-1], columns)
-    return bilinear(images, rows[:, :, None], columns[:, None, :])
+        columns = jnp.where(draws[4, :, None, None] < 0.5, columns[:, ::-1], columns)
+    # Matrix products, as XLA's CPU back end would redo a gather inside each later colour step.
+    images = jnp.einsum("nyh,nhwc->nywc", rows, images)
+    return jnp.einsum("nxw,nywc->nyxc", columns, images)
 
 
 def turn(images: Images, quarter_turns: Int[Array, " batch"]) -> Images:

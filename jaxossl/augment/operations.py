@@ -1,38 +1,34 @@
 """RandAugment's 14 operations on uint8 batches, in Pillow's arithmetic.
 
-An operation with a strength takes one value an image. The geometric ones take the nearest
-pixel and fill with black.
+An operation with a strength takes one value an image. Identity needs no function, and `warp`
+is five operations: Rotate, ShearX, ShearY, TranslateX and TranslateY.
 """
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxossl.augment.base import PerImage, Pixels, computed_once, each, look_up_or_black
-
-
-def identity(pixels: Pixels) -> Pixels:
-    """The images as they are."""
-    return pixels
+from jaxossl.augment.base import PerImage, Pixels, each, look_up_or_black
 
 
 def autocontrast(pixels: Pixels) -> Pixels:
     """Stretch each channel to 0..255. Pillow is 1 lower on some exact divisions."""
     values = pixels.astype(jnp.float32)
     low, high = values.min((1, 2), keepdims=True), values.max((1, 2), keepdims=True)
-    # The half keeps an exact quotient clear of the rounding error of a float division.
-    stretched = (255 * (values - low) + 0.5) / jnp.maximum(high - low, 1)
+    stretched = _quotient(255 * (values - low), high - low)
     return jnp.where(high > low, stretched, values).astype(jnp.uint8)
 
 
 def equalize(pixels: Pixels) -> Pixels:
     """Flatten each channel's histogram. Like Pillow's, it does nothing below 256 pixels."""
     count, side, _, channels = pixels.shape
-    bins = 256 * jnp.arange(count * channels).reshape(count, 1, 1, channels) + pixels
-    histogram = jnp.bincount(bins.ravel(), length=count * channels * 256).reshape(-1, 256)
+    planes = jnp.arange(count * channels, dtype=jnp.uint32).reshape(count, 1, 1, channels)
+    bins = 256 * planes + pixels
+    empty = jnp.zeros(planes.size * 256, jnp.int32)
+    histogram = empty.at[bins].add(1, mode="promise_in_bounds").reshape(-1, 256)
     below = histogram.cumsum(axis=1) - histogram
     step = jnp.where(below < side * side, below, 0).max(axis=1, keepdims=True) // 255
-    table = jnp.where(step > 0, (step // 2 + below) // jnp.maximum(step, 1), jnp.arange(256))
-    return computed_once(jnp.minimum(table, 255).astype(jnp.uint8)).ravel()[bins]
+    table = jnp.where(step > 0, _quotient(step // 2 + below, step), jnp.arange(256))
+    return jnp.minimum(table, 255).astype(jnp.uint8).ravel().at[bins].get(mode="promise_in_bounds")
 
 
 def brightness(pixels: Pixels, factor: PerImage) -> Pixels:
@@ -49,7 +45,7 @@ def contrast(pixels: Pixels, factor: PerImage) -> Pixels:
     """The image's mean grey at 0, unchanged at 1."""
     area = pixels.shape[1] * pixels.shape[2]
     mean = (grey(pixels).sum((1, 2), keepdims=True) + area // 2) // area
-    return _blend(computed_once(mean), pixels, factor)
+    return _blend(mean, pixels, factor)
 
 
 def sharpness(pixels: Pixels, factor: PerImage) -> Pixels:
@@ -71,31 +67,36 @@ def solarize(pixels: Pixels, threshold: PerImage) -> Pixels:
     return jnp.where(pixels < each(threshold), pixels, 255 - pixels)
 
 
-def rotate(pixels: Pixels, degrees: PerImage) -> Pixels:
-    """Anticlockwise about the centre."""
-    cos, sin = jnp.cos(jnp.radians(degrees)), jnp.sin(jnp.radians(degrees))
-    half = pixels.shape[1] / 2
-    return _warp(pixels, cos, -sin, half * (1 - cos + sin), sin, cos, half * (1 - sin - cos))
+def warp(
+    pixels: Pixels,
+    degrees: PerImage | float = 0.0,
+    shear_x: PerImage | float = 0.0,
+    shear_y: PerImage | float = 0.0,
+    translate_x: PerImage | float = 0.0,
+    translate_y: PerImage | float = 0.0,
+) -> Pixels:
+    """The five geometric operations as one gather: nearest pixel, black fill.
 
+    Rotation is anticlockwise about the centre, shears are about the top-left corner, and
+    translations move the content left or up by that many pixels.
+    """
+    count, side = pixels.shape[:2]
+    angle = jnp.broadcast_to(jnp.radians(degrees), count)
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    x = jnp.arange(side)
+    y = x[:, None]
 
-def shear_x(pixels: Pixels, shear: PerImage) -> Pixels:
-    """Slide rows, about the top-left corner."""
-    return _warp(pixels, 1, shear, 0, 0, 1, 0)
+    def source(per_x: PerImage, per_y: PerImage, start: PerImage) -> Array:
+        # Pillow steps through the source in 16.16 fixed point; floats would pick other pixels.
+        per_x, per_y, start = (
+            jnp.floor(65536 * real + 0.5).astype(jnp.int32)[:, None, None]
+            for real in (per_x, per_y, start + per_x / 2 + per_y / 2)
+        )
+        return (start + per_x * x + per_y * y) >> 16
 
-
-def shear_y(pixels: Pixels, shear: PerImage) -> Pixels:
-    """Slide columns, about the top-left corner."""
-    return _warp(pixels, 1, 0, 0, shear, 1, 0)
-
-
-def translate_x(pixels: Pixels, shift: PerImage) -> Pixels:
-    """Move the content left by `shift` pixels."""
-    return _warp(pixels, 1, 0, shift, 0, 1, 0)
-
-
-def translate_y(pixels: Pixels, shift: PerImage) -> Pixels:
-    """Move the content up by `shift` pixels."""
-    return _warp(pixels, 1, 0, 0, 0, 1, shift)
+    rows = source(sin + shear_y, cos, side / 2 * (1 - sin - cos) + translate_y)
+    columns = source(cos, shear_x - sin, side / 2 * (1 - cos + sin) + translate_x)
+    return look_up_or_black(pixels, rows, columns)
 
 
 def grey(pixels: Pixels) -> Int[Array, "batch side side 1"]:
@@ -112,13 +113,6 @@ def _blend(anchor: Array, pixels: Pixels, factor: PerImage) -> Pixels:
     return jnp.clip(anchor + each(factor) * (pixels - anchor), 0, 255).astype(jnp.uint8)
 
 
-def _warp(pixels: Pixels, *coefficients: PerImage | float) -> Pixels:
-    a, b, c, d, e, f = jnp.broadcast_arrays(*coefficients)
-    # Pillow steps through the source in 16.16 fixed point; floats would pick other pixels.
-    real = jnp.stack([a, b, c + a / 2 + b / 2, d, e, f + d / 2 + e / 2])
-    a, b, c, d, e, f = computed_once(jnp.floor(65536 * real + 0.5).astype(jnp.int32))[
-        ..., None, None
-    ]
-    x = jnp.arange(pixels.shape[1])
-    y = x[:, None]
-    return look_up_or_black(pixels, (d * x + e * y + f) >> 16, (a * x + b * y + c) >> 16)
+def _quotient(dividend: Array, divisor: Array) -> Array:
+    """Truncates to `dividend // divisor`, which is slow: the half absorbs the rounding error."""
+    return (dividend + 0.5) / jnp.maximum(divisor, 1)

@@ -8,23 +8,23 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxossl.augment import operations
-from jaxossl.augment.base import Images, PerImage, Pixels, between, computed_once, draw
+from jaxossl.augment.base import Images, PerImage, Pixels, between, draw
 from jaxossl.augment.geometry import WEAK_SHIFT, weak_by
 from jaxossl.errors import unknown_name
 
 
 class Levels(NamedTuple):
-    """Each image's strength, in the units of each kind of operation."""
+    """Strengths in the units of each kind of operation; each has the shape of the draws."""
 
-    factor: PerImage
-    bits: PerImage
-    threshold: PerImage
-    degrees: PerImage
-    shear: PerImage
-    shift: PerImage
+    factor: Array
+    bits: Array
+    threshold: Array
+    degrees: Array
+    shear: Array
+    shift: Array
 
 
-def stepped_levels(uniform: PerImage, side: int) -> Levels:
+def stepped_levels(uniform: Array, side: int) -> Levels:
     """A whole level from 1 to 9, and a sign."""
     choice = (18 * uniform).astype(jnp.int32)
     level, sign = 1 + (choice >> 1), 1 - 2 * (choice & 1)
@@ -38,7 +38,7 @@ def stepped_levels(uniform: PerImage, side: int) -> Levels:
     )
 
 
-def uniform_levels(uniform: PerImage, side: int) -> Levels:
+def uniform_levels(uniform: Array, side: int) -> Levels:
     """Any strength in each operation's range."""
     return Levels(
         factor=between(uniform, 0.05, 0.95),
@@ -55,7 +55,7 @@ class Policy(NamedTuple):
 
     layers: int
     chance: float
-    levels: Callable[[PerImage, int], Levels]
+    levels: Callable[[Array, int], Levels]
     square: Callable[[PerImage, int], PerImage]
     fill: tuple[int, int, int] = (127, 127, 127)
 
@@ -63,25 +63,11 @@ class Policy(NamedTuple):
 POLICIES = {
     "fixmatch": Policy(2, 0.5, stepped_levels, lambda u, side: jnp.full_like(u, side / 2)),
     "usb": Policy(3, 1.0, uniform_levels, lambda u, side: side / 2 * u, (125, 123, 114)),
+    # `paint_square` includes both ends; less a half, the painted side is the rounded one.
     "sieve": Policy(2, 1.0, uniform_levels, lambda u, side: side / 2 * jnp.sqrt(u) - 0.5),
 }
 
-OPERATIONS: tuple[tuple[Callable[..., Pixels], str | None], ...] = (
-    (operations.identity, None),
-    (operations.autocontrast, None),
-    (operations.equalize, None),
-    (operations.brightness, "factor"),
-    (operations.colour, "factor"),
-    (operations.contrast, "factor"),
-    (operations.sharpness, "factor"),
-    (operations.posterize, "bits"),
-    (operations.solarize, "threshold"),
-    (operations.rotate, "degrees"),
-    (operations.shear_x, "shear"),
-    (operations.shear_y, "shear"),
-    (operations.translate_x, "shift"),
-    (operations.translate_y, "shift"),
-)
+OPERATION_COUNT = 14
 
 
 def strong(
@@ -93,31 +79,65 @@ def strong(
     shift: float = WEAK_SHIFT,
     padding: str = "reflect",
 ) -> Images:
-    """A weak view, then RandAugment, then cutout."""
+    """A weak view, then RandAugment, then cutout, all on values rounded to 8 bits.
+
+    Args:
+        policy: "fixmatch", "usb" or "sieve".
+        shift: As in `weak`.
+        padding: As in `weak`.
+    """
     if policy not in POLICIES:
         raise unknown_name("augmentation policy", policy, POLICIES)
     rules = POLICIES[policy]
-    count, side = images.shape[:2]
-    share = math.ceil(count * rules.chance / 14)
-    seats = round(14 * share / rules.chance)
+    count, side, _, channels = images.shape
+    share, seats = seating(count, rules.chance)
     draws = draw(key, 6 + 2 * rules.layers, seats)
-    pixels = (255 * images + 0.5).astype(jnp.uint8)
+
+    pixels = jnp.clip(255 * images + 0.5, 0, 255).astype(jnp.uint8)
     pixels = weak_by(draws[:3, :count], pixels, mirror, shift, padding)
-    for layer in range(rules.layers):
-        order = jnp.argsort(draws[6 + 2 * layer])
-        levels = rules.levels(draws[7 + 2 * layer], side)
-        seated = computed_once(computed_once(pixels)[jnp.minimum(order, count - 1)])
-        parts = []
-        for index, (operation, unit) in enumerate(OPERATIONS):
-            part = slice(index * share, (index + 1) * share)
-            level = [getattr(levels, unit)[part]] if unit else []
-            parts.append(operation(seated[part], *level))
-        done = computed_once(jnp.concatenate([*parts, seated[14 * share :]]))
-        pixels = done[jnp.argsort(order)[:count]]
+    for lots, strengths in draws[6:].reshape(rules.layers, 2, seats):
+        pixels = deal_operations(pixels, lots, rules.levels(strengths.reshape(-1, share), side))
+
     fill = jnp.array(rules.fill, jnp.uint8)
-    fill = fill if images.shape[-1] == 3 else operations.grey(fill).astype(jnp.uint8)
+    fill = fill if channels == 3 else operations.grey(fill).astype(jnp.uint8)
     size = rules.square(draws[5, :count], side)
     return paint_square(pixels, side * draws[3:5, :count], size, fill) / jnp.float32(255)
+
+
+def seating(count: int, chance: float) -> tuple[int, int]:
+    """The seats that each operation gets, and all seats: enough for `count` images."""
+    shares = round(OPERATION_COUNT / chance)
+    share = math.ceil(count / shares)
+    return share, shares * share
+
+
+def deal_operations(pixels: Pixels, lots: Float[Array, " seats"], levels: Levels) -> Pixels:
+    """Give each image one operation, at the cost of one.
+
+    The images take random seats, and each operation runs on its own equal share of the seats.
+    Spare seats hold a copy that is thrown away, so the odds are even at any batch size.
+    `levels` has a row of strengths for each operation that needs one.
+    """
+    count, share = len(pixels), levels.factor.shape[1]
+    occupant = jnp.argsort(lots)
+    seated = pixels[jnp.minimum(occupant, count - 1)]
+    *parts, moved, untouched = jnp.split(seated, [share * end for end in (*range(1, 9), 13)])
+    geometric = (levels.degrees[6], *levels.shear[7:9], *levels.shift[9:11])
+    # Each fifth of the moved images gets one geometric operation, and zero for the other four.
+    amounts = (jnp.eye(5)[:, :, None] * jnp.stack(geometric)).reshape(5, -1)
+    done = [
+        operations.autocontrast(parts[0]),
+        operations.equalize(parts[1]),
+        operations.brightness(parts[2], levels.factor[0]),
+        operations.colour(parts[3], levels.factor[1]),
+        operations.contrast(parts[4], levels.factor[2]),
+        operations.sharpness(parts[5], levels.factor[3]),
+        operations.posterize(parts[6], levels.bits[4]),
+        operations.solarize(parts[7], levels.threshold[5]),
+        operations.warp(moved, *amounts),
+        untouched,
+    ]
+    return jnp.concatenate(done)[jnp.argsort(occupant)[:count]]
 
 
 def cutout(key: PRNGKeyArray, images: Images, *, mirror: bool, size: float = 0.5) -> Images:
