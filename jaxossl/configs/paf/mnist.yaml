@@ -1,0 +1,10 @@
+# PAF's MNIST protocol: digits 0 to 5 are known.
+method: paf
+protocol:
+  dataset: mnist
+  known_classes: [0, 1, 2, 3, 4, 5]
+  class_names: [zero, one, two, three, four, five, six, seven, eight, nine]
+  labels_per_class: 10
+  pool_size: 30000
+  mismatch: 0.3
+  image_size: 28

@@ -1,0 +1,10 @@
+# wad/cifar100 with four whole superclasses of mammals: elephant, fox, hamster and kangaroo
+# (31, 34, 36, 38) replace flatfish, girl, house and keyboard (32, 35, 37, 39).
+method: wad
+protocol:
+  dataset: cifar100
+  known_classes: [3, 42, 43, 88, 97, 15, 19, 21, 31, 38, 34, 63, 64, 66, 75, 36, 50, 65, 74, 80]
+  class_count: 100
+  label_share: 0.08
+  mismatch: 0.6
+  image_size: 32

@@ -1,0 +1,9 @@
+# WAD's CIFAR-100 protocol, with the class ids in its authors' code.
+method: wad
+protocol:
+  dataset: cifar100
+  known_classes: [3, 42, 43, 88, 97, 15, 19, 21, 32, 39, 35, 63, 64, 66, 75, 37, 50, 65, 74, 80]
+  class_count: 100
+  label_share: 0.08
+  mismatch: 0.6
+  image_size: 32

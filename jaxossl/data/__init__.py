@@ -1,0 +1,27 @@
+"""Sources to uint8 arrays, and splits. A pool's hidden labels go to evaluation only."""
+
+from jaxossl.data.images import MAX_PIXELS, ImageFormat
+from jaxossl.data.loading import ImageSet
+from jaxossl.data.opening import open_source
+from jaxossl.data.protocol import Protocol
+from jaxossl.data.sampling import protocol_split
+from jaxossl.data.source import Source
+from jaxossl.data.split_files import save_split
+from jaxossl.data.splits import Split, open_test, user_split
+from jaxossl.data.tables import read_table, write_table
+
+__all__ = [
+    "MAX_PIXELS",
+    "ImageFormat",
+    "ImageSet",
+    "Protocol",
+    "Source",
+    "Split",
+    "open_source",
+    "open_test",
+    "protocol_split",
+    "read_table",
+    "save_split",
+    "user_split",
+    "write_table",
+]

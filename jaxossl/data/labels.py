@@ -1,0 +1,54 @@
+"""Class names: from whatever the user stored them as, and in the order a person expects."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxossl.errors import InputError
+
+
+def clean_name(name: str) -> str:
+    """macOS keeps the accents of folder names apart from their letters; a keyboard does not."""
+    return unicodedata.normalize("NFC", name).strip()
+
+
+def natural_order(names: Iterable[str]) -> list[str]:
+    """The distinct names, sorted with 2 before 10."""
+
+    def key(name: str) -> tuple[list[Any], str]:
+        parts = re.split(r"([0-9]+)", name.casefold())
+        return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
+
+    return sorted({str(name) for name in names}, key=key)
+
+
+def label_names(values: Any, count: int, where: str, class_names: Any = None) -> np.ndarray:
+    """One class name for each of `count` images. None, NaN and -1 become "", for unlabeled."""
+    labels = np.asarray(values)
+    if labels.shape not in ((count,), (count, 1)):
+        raise InputError(
+            f"{where} has {count:,} images but labels of shape {labels.shape}. "
+            "Give one class name or number for each image."
+        )
+    names = [_name(value) for value in labels.ravel().tolist()]
+    distinct = set(names)
+    meaning = {"-1": ""} if distinct != {"-1", "1"} else {}  # there, -1 is one of two classes
+    if class_names is not None and labels.dtype.kind in "iuf":
+        meaning |= {str(id): _name(name) for id, name in enumerate(np.ravel(class_names).tolist())}
+        if stray := distinct - {"", *meaning}:
+            raise InputError(
+                f"{where} has the label {min(stray)} but {np.size(class_names)} class_names. "
+                "Number the classes from 0, and name every one."
+            )
+    return np.array([meaning.get(name, name) for name in names], str)
+
+
+def _name(value: Any) -> str:
+    if value is None or value != value:
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return clean_name(value.decode() if isinstance(value, bytes) else str(value))

@@ -1,0 +1,90 @@
+"""The settings that turn a labeled data set into an open-set experiment."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxossl.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Protocol:
+    """The `protocol:` mapping of a config.
+
+    Attributes:
+        dataset: A TFDS name, or tiny_imagenet. Data given with --data takes its place.
+        test_split: The TFDS split to test on.
+        known_classes: Class ids or names, or a count to take the first classes.
+        class_names: The data set's classes in order of id, for copies that have only ids or names.
+        class_count: How many classes a folder needs before its sorted order can stand for ids.
+        labels_per_class: Labels drawn from each known class.
+        label_share: Share of all known-class images to label, drawn without regard to class.
+            Used when labels_per_class is null.
+        pool_size: A pool of this size, as in PAF. With null the pool grows, as in WAD: it has
+            every known-class image left, and as many unknown ones as the mismatch asks for.
+        mismatch: The unknown share of the pool.
+        unknown_count: The number of unknown images in the pool. Used when mismatch is null.
+        unknown_sources: Where unknown images come from, in place of the data set's other classes:
+            tfds:NAME:SPLIT, a path, gaussian or uniform.
+        image_size: The side that images are scaled to; null leaves the choice to the run.
+        split_file: A JSON file that lists the labeled, pool and test images, in place of a draw.
+    """
+
+    dataset: str | None = None
+    test_split: str = "test"
+    known_classes: int | tuple[int | str, ...] | None = None
+    class_names: tuple[str, ...] = ()
+    class_count: int | None = None
+    labels_per_class: int | None = None
+    label_share: float | None = None
+    pool_size: int | None = None
+    mismatch: float | None = None
+    unknown_count: int | None = None
+    unknown_sources: tuple[str, ...] = ()
+    image_size: int | None = None
+    split_file: str | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("known_classes", "class_names", "unknown_sources"):
+            if isinstance(value := getattr(self, key), list | str):
+                object.__setattr__(self, key, (value,) if isinstance(value, str) else tuple(value))
+        for key in ("dataset", "test_split", "split_file"):
+            self._require(key, isinstance(getattr(self, key), str | None), "text")
+        for key in ("class_names", "unknown_sources"):
+            self._require(key, _is_list_of(getattr(self, key), str), "a list of names")
+        least = {"class_count": 2, "labels_per_class": 1, "image_size": 1}
+        for key, low in (least | {"pool_size": 0, "unknown_count": 0}).items():
+            valid = (value := getattr(self, key)) is None or (type(value) is int and value >= low)
+            self._require(key, valid, f"a whole number, {low} or more")
+        for key in ("mismatch", "label_share"):
+            value = getattr(self, key)
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            self._require(key, value is None or (is_number and 0 <= value <= 1), "from 0 to 1")
+        self._check_known_classes()
+        if self.split_file is None:
+            self._check_draw()
+
+    def _check_known_classes(self) -> None:
+        known = self.known_classes
+        if isinstance(known, Sequence):
+            valid = _is_list_of(known, int, str) and len(set(known)) == len(known) >= 2
+        else:
+            valid = (type(known) is int and known >= 2) or (known is None and bool(self.split_file))
+        self._require("known_classes", valid, "two or more distinct ids or names, or their count")
+
+    def _check_draw(self) -> None:
+        if self.labels_per_class is None and not self.label_share:
+            raise InputError("Nothing is labeled. Set protocol.labels_per_class or label_share.")
+        if self.mismatch is None and self.unknown_count is None:
+            raise InputError("The pool is undefined. Set protocol.mismatch or unknown_count.")
+        if self.mismatch is None and self.pool_size is not None:
+            fits = (self.unknown_count or 0) <= self.pool_size
+            self._require("unknown_count", fits, f"at most pool_size, {self.pool_size}")
+
+    def _require(self, key: str, valid: bool, expected: str) -> None:
+        if not valid:
+            raise InputError(f"protocol.{key} is {getattr(self, key)!r}. It must be {expected}.")
+
+
+def _is_list_of(value: Any, *types: type) -> bool:
+    return isinstance(value, tuple) and all(type(item) in types for item in value)

@@ -1,0 +1,138 @@
+"""TensorFlow Datasets: downloaded and prepared on first use, then read without TensorFlow."""
+
+import contextlib
+import importlib.util
+import io
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+import numpy as np
+from PIL import Image
+
+from jaxossl.data import images
+from jaxossl.data.cache import file_stamp, short_hash
+from jaxossl.data.labels import label_names
+from jaxossl.data.source import Source
+from jaxossl.data.stores import Rows, Store
+from jaxossl.errors import InputError
+from jaxossl.paths import cache_folder
+
+logger = logging.getLogger("jaxossl")
+_INSTEAD = "Or give your own copy of the data, as a folder or an .npz."
+
+
+def open_tfds(spec: str, labeled: bool) -> Source:
+    name, _, split = spec.removeprefix("tfds:").rpartition(":")
+    if not name or not split:
+        raise InputError(f"{spec!r} lacks a name or a split. Write it like tfds:cifar10:train.")
+    store = TfdsStore(name, split)
+    return Source.of(store, store.labels() if labeled else None)
+
+
+def data_folder() -> str:
+    return os.environ.get("TFDS_DATA_DIR") or str(cache_folder("tfds"))
+
+
+def prepared_builder(name: str) -> Any:
+    """The data set's builder, in the one file format that can be read row by row."""
+    import tensorflow_datasets as tfds
+
+    from jaxossl.data.tiny_imagenet import TinyImagenet  # importing it registers it
+
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True  # the copies there are TFRecord files
+    try:
+        builder = tfds.builder(name, data_dir=data_folder(), file_format="array_record")
+    except (tfds.core.DatasetNotFoundError, ValueError, AssertionError) as error:
+        raise InputError(
+            f"TFDS cannot open {name!r} in {data_folder()}: {_first_line(error)} Check the name in "
+            "the TFDS catalog. If it was prepared there as TFRecord, unset TFDS_DATA_DIR."
+        ) from error
+    with filelock.FileLock(cache_folder("tfds") / f"{builder.name}.lock"):
+        if not builder.is_prepared():
+            _prepare(builder, needs_tensorflow=not isinstance(builder, TinyImagenet))
+    return tfds.builder_from_directory(builder.data_dir)
+
+
+def _prepare(builder: Any, needs_tensorflow: bool) -> None:
+    if needs_tensorflow:
+        if importlib.util.find_spec("tensorflow") is None:
+            raise InputError(
+                f"Preparing {builder.name} for the first time needs TensorFlow. In the jaxossl "
+                f'checkout, run: pip install ".[tfds]"\n{_INSTEAD}'
+            )
+        import tensorflow as tf
+
+        tf.config.set_visible_devices([], "GPU")  # it would take the memory that JAX needs
+    logger.info(f"Downloading and preparing {builder.name} in {data_folder()}. This happens once.")
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            builder.download_and_prepare()
+    except Exception as error:  # network, checksum, disk or a builder's own extra package
+        raise InputError(
+            f"Could not download and prepare {builder.name}: {_first_line(error)} "
+            f"Put that right and run the command again. {_INSTEAD}"
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or repr(error)).splitlines()[0].rstrip(".") + "."
+
+
+class TfdsStore(Store):
+    """One split. Records are parsed one by one, so only the images that are used get decoded."""
+
+    encoded = True
+
+    def __init__(self, dataset: str, split: str) -> None:
+        import tensorflow_datasets as tfds
+
+        self.name = f"tfds:{dataset}:{split}"
+        builder = prepared_builder(dataset)
+        self._features = builder.info.features
+        if not isinstance(self._features.get("image"), tfds.features.Image):
+            raise InputError(f"{self.name} has no feature named image. Choose an image data set.")
+        try:
+            self._records = builder.as_data_source(
+                split, deserialize_method=tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE
+            )
+            self._length = len(self._records)
+        except (KeyError, ValueError, AssertionError) as error:
+            splits = ", ".join(builder.info.splits)
+            raise InputError(f"{dataset} has no split {split!r}. Choose from: {splits}.") from error
+        self._stamp = file_stamp(f"{builder.data_dir}/dataset_info.json")
+        self._reading = threading.Lock()
+
+    def __len__(self) -> int:
+        return self._length
+
+    def _column(self, key: str, rows: Rows) -> Iterator[Any]:
+        for start in range(0, len(rows), 256):
+            with self._reading:
+                records = self._records.__getitems__(list(rows[start : start + 256]))
+            yield from (record[key] for record in records)
+
+    @property
+    def class_names(self) -> list[str]:
+        if not hasattr(self._features.get("label"), "names"):
+            raise InputError(f"{self.name} has no class labels. Use it as unlabeled images.")
+        return list(self._features["label"].names)
+
+    def labels(self) -> np.ndarray:
+        names = self.class_names
+        ids = np.array(list(self._column("label", range(len(self)))), int)
+        return label_names(ids, len(self), self.name, names)
+
+    def image(self, row: int) -> Image.Image:
+        return images.decode(io.BytesIO(next(self._column("image", [int(row)]))))
+
+    def content_keys(self, rows: Rows) -> list[str]:
+        return [short_hash(encoded) for encoded in self._column("image", rows)]
+
+    def stamps(self, rows: Rows) -> list[str]:
+        prefix = short_hash(f"{self._stamp} {self.name}".encode())
+        return [f"{prefix} {row}" for row in rows]
