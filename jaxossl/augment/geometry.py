@@ -128,9 +128,12 @@ def resized_crop_by(
 
 def turn(images: Images, quarter_turns: Int[Array, " batch"]) -> Images:
     """Turn each image anticlockwise by its own number of quarter turns."""
-    turns = each(jnp.asarray(quarter_turns))
-    images = jnp.where(turns & 1, jnp.rot90(images, 1, (1, 2)), images)
-    return jnp.where(turns & 2, jnp.rot90(images, 2, (1, 2)), images)
+    last = images.shape[1] - 1
+    turns = jnp.asarray(quarter_turns)[:, None, None]
+    y, x = jnp.indices(images.shape[1:3])
+    y, x = jnp.where(turns & 1, x, y), jnp.where(turns & 1, last - y, x)
+    # One gather: choosing among turned copies would redo the view before it four times.
+    return look_up(images, jnp.where(turns & 2, last - y, y), jnp.where(turns & 2, last - x, x))
 
 
 def all_turns(images: Images) -> tuple[Images, Int[Array, " turned"]]:

@@ -170,7 +170,6 @@ def test_jitter_changes_even_black_white_and_binary_images_but_only_slightly():
 
 
 def test_sieves_square_has_a_quarter_of_the_area_times_a_uniform_number():
-    # No operation turns black into mid-grey but Solarize with Brightness or a blur at an edge.
     out = run(augment.strong, np.zeros((1400, 32, 32, 1), np.float32), policy="sieve")
     painted = abs(out[..., 0] - 127 / 255) < 1e-4
     whole = ~painted[:, -1].any(axis=1) & ~painted[:, :, -1].any(axis=1)
