@@ -63,19 +63,27 @@ def rebuild(description: Any, arrays: Mapping[str, np.ndarray]) -> Any:
     return description
 
 
-def save(value: Any, path: Path) -> None:
-    """Write `value` as one safetensors file, with its description in the header."""
+def pack(value: Any) -> bytes:
+    """`value` as a safetensors file, in which the array "json" holds its description."""
     arrays: dict[str, np.ndarray] = {}
-    header = {"jaxossl": json.dumps(describe(value, arrays))}
+    description = json.dumps(describe(value, arrays)).encode()
+    return safetensors.numpy.save({**arrays, "json": np.frombuffer(description, np.uint8)})
+
+
+def unpack(data: bytes) -> Any:
+    """The inverse of `pack`. The modules that define its classes must have been imported."""
+    arrays = safetensors.numpy.load(data)
+    return rebuild(json.loads(arrays["json"].tobytes()), arrays)
+
+
+def save(value: Any, path: Path) -> None:
     with replacing(path) as partial:
-        partial.write_bytes(safetensors.numpy.save(arrays, header))
+        partial.write_bytes(pack(value))
 
 
 def load(path: Path) -> Any:
-    """Read what `save` wrote. The modules that define its classes must have been imported."""
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            return rebuild(json.loads((file.metadata() or {})["jaxossl"]), file.get_tensors())
+        return unpack(path.read_bytes())
     except (OSError, safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(
             f"{path} is damaged or was not written by this version of jaxossl ({error!r}). "

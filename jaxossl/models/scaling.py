@@ -22,6 +22,6 @@ class Standardise(nn.Module):
     @nn.nowrap
     def fit(self, images: UInt8[np.ndarray, "n height width channels"]) -> dict[str, np.ndarray]:
         """The "constants" for a sample of the training images."""
-        pixels = images.reshape(-1, images.shape[-1]) / 255
+        pixels = images[:: 1 + images.size // 2**22].reshape(-1, images.shape[-1]) / 255
         std = np.maximum(pixels.std(axis=0), 1 / 255)  # identical images have none
         return {"mean": pixels.mean(axis=0).astype(np.float32), "std": std.astype(np.float32)}

@@ -1,0 +1,47 @@
+"""The methods by name, and users' own classes by file. Listing the methods imports no JAX."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+from jaxossl.errors import InputError, unknown_name
+
+# name: (module in jaxossl.methods and class, summary)
+METHODS = {
+    "sieve": (
+        "sieve.Sieve",
+        "The default: self-training behind a filter fitted to held-out labels",
+    ),
+    "paf": ("paf.Paf", "Perturbation-aware filtering (Han and Jiang, 2026)"),
+    "supervised": ("supervised.Supervised", "The labeled images alone"),
+}
+
+
+def method_class(name: str) -> Any:
+    """The class for a name of `METHODS`, or for `my_file.py:MyMethod`."""
+    from jaxossl.methods import Method
+
+    if ":" in name:
+        found = from_file(name)
+        if not (isinstance(found, type) and issubclass(found, Method)):
+            raise InputError(f"{name} is not a subclass of jaxossl.methods.Method. Make it one.")
+        return found
+    if name not in METHODS:
+        raise unknown_name("method", name, METHODS)
+    module, attribute = METHODS[name][0].split(".")
+    return getattr(importlib.import_module(f"jaxossl.methods.{module}"), attribute)
+
+
+def from_file(reference: str) -> Any:
+    """Run the file of `my_file.py:Name` and return its `Name`."""
+    file, _, attribute = reference.rpartition(":")
+    spec = importlib.util.spec_from_file_location(f"jaxossl_user_{Path(file).stem}", file)
+    if not Path(file).is_file() or spec is None or spec.loader is None:
+        raise InputError(f"{file} is not a Python file. Write {reference!r} as my_file.py:MyClass.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if not hasattr(module, attribute):
+        raise unknown_name(f"name in {file}:", attribute, (n for n in vars(module) if n[0] != "_"))
+    return getattr(module, attribute)

@@ -1,0 +1,54 @@
+"""The interface that every method implements."""
+
+import abc
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxossl.methods.rounds import Round, Task
+from jaxossl.methods.stage import Stage
+from jaxossl.scores.cutoff import Cutoff
+from jaxossl.scores.detectors import Detector, Softmax
+from jaxossl.scores.share import Share
+
+FEWEST_HELD_OUT = 19  # the largest of fewer scores keeps under 95% of known images
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    """What a method concludes from its final model.
+
+    Attributes:
+        cutoff, share: A method's own estimates. Left out, they come from the held-out labels, or
+            else from the pool's scores.
+        notes: Sentences for the user.
+        files: Storable objects to keep in the run folder, by file name.
+    """
+
+    detector: Detector = field(default_factory=Softmax)
+    cutoff: Cutoff | None = None
+    share: Share | None = None
+    notes: tuple[str, ...] = ()
+    files: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(abc.ABC):
+    """A frozen dataclass whose fields are its settings. Nothing that changes is kept on `self`."""
+
+    paper_steps: ClassVar[int] = 10_000  # the whole published schedule
+    cpu_images: ClassVar[int] = 500_000  # the training images of a default run on a CPU
+
+    @abc.abstractmethod
+    def stages(self, task: Task) -> list[Stage]:
+        """What to train, in order. Raise `InputError` here if the task does not suit."""
+
+    def hold_out(self, counts: np.ndarray, on_protocol: bool) -> np.ndarray:
+        """How many of each class's labeled images to hide in the pool, to calibrate the cutoff."""
+        tenth = counts // 10
+        return tenth if not on_protocol and tenth.sum() >= FEWEST_HELD_OUT else 0 * tenth
+
+    def finish(self, run: Round) -> Verdict:
+        return Verdict()

@@ -1,0 +1,125 @@
+"""Optimisers and schedules. A schedule maps a stage's progress, 0 to 1, to a factor on the rate."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from jaxossl import runtime
+
+Schedule = Callable[[Array], Any]
+# It takes the stage's steps as a traced value, so runs of any length share one compiled step.
+Optimizer = Callable[[Array], optax.GradientTransformation]
+
+
+def constant(progress: Array) -> float:
+    return 1.0
+
+
+def cosine(progress: Array) -> Array:
+    """FixMatch's cosine, which ends at a fifth of the rate."""
+    return jnp.cos(7 * jnp.pi / 16 * progress)
+
+
+def annealed(progress: Array) -> Array:
+    return (1 + jnp.cos(jnp.pi * progress)) / 2
+
+
+def triangle(progress: Array) -> Array:
+    """A short warm-up, then linear decay to zero."""
+    return jnp.minimum(0.1 + progress / 0.02, 1 - progress)
+
+
+def rate_at(rate: float, schedule: Schedule, steps: Array) -> optax.Schedule:
+    return lambda count: rate * schedule(count / steps)
+
+
+def weights_only(params: Any) -> Any:
+    """True but for biases and BatchNorm parameters."""
+    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+
+
+def sgd(
+    rate: float = 0.03,
+    weight_decay: float = 5e-4,
+    schedule: Schedule = cosine,
+    nesterov: bool = True,
+    decay_all: bool = False,
+) -> Optimizer:
+    """SGD at momentum 0.9 as in PyTorch. The defaults are the field's standard recipe."""
+    return lambda steps: optax.chain(
+        optax.add_decayed_weights(weight_decay, None if decay_all else weights_only),
+        optax.sgd(rate_at(rate, schedule, steps), momentum=0.9, nesterov=nesterov),
+    )
+
+
+def adam(rate: float, schedule: Schedule = constant) -> Optimizer:
+    return lambda steps: optax.adam(rate_at(rate, schedule, steps))
+
+
+def fine_tuning(backbone_rate: float, head_rate: float = 2e-3) -> Optimizer:
+    """AdamW with clipping, gentle on a pretrained backbone and quick on the new heads."""
+
+    def build(steps: Array) -> optax.GradientTransformation:
+        def adamw(rate: float) -> optax.GradientTransformation:
+            return optax.adamw(rate_at(rate, triangle, steps), weight_decay=0.05, mask=weights_only)
+
+        groups = optax.partition(
+            {True: adamw(backbone_rate), False: adamw(head_rate)},
+            lambda params: {name: name == "backbone" for name in params},
+        )
+        return optax.chain(optax.clip_by_global_norm(1.0), groups)
+
+    return build
+
+
+def muon(rate: float = 0.02) -> Optimizer:
+    """Muon on convolution kernels, each held at Frobenius norm √out; AdamW on the rest."""
+
+    def build(steps: Array) -> optax.GradientTransformation:
+        kernels = optax.chain(
+            optax.trace(0.9, nesterov=True),
+            optax.stateless(lambda updates, _: _orthogonalise_kernels(updates)),
+            optax.scale_by_learning_rate(rate_at(rate, triangle, steps)),
+            optax.stateless_with_tree_map(_from_fixed_norm),
+        )
+        rest = optax.adamw(rate_at(3e-3, triangle, steps), b2=0.99, weight_decay=0.1)
+        return optax.partition(
+            {True: kernels, False: rest}, lambda params: jax.tree.map(lambda p: p.ndim == 4, params)
+        )
+
+    return build
+
+
+def _from_fixed_norm(update: Array, kernel: Any) -> Array:
+    scale = jnp.sqrt(kernel.shape[-1] / (jnp.square(kernel).sum() + 1e-12))
+    return update + kernel * (scale - 1)
+
+
+def _orthogonalise_kernels(updates: Any) -> Any:
+    leaves, structure = jax.tree.flatten(updates)
+    same_shape = defaultdict(list)
+    for index, leaf in enumerate(leaves):
+        same_shape[leaf.shape].append(index)
+    # Kernels of one shape go in one batch, which launches far fewer GPU kernels.
+    for shape, indices in same_shape.items():
+        stacked = jnp.stack([leaves[index].reshape(-1, shape[-1]) for index in indices])
+        for index, matrix in zip(indices, orthogonalise(stacked), strict=True):
+            leaves[index] = matrix.reshape(shape)
+    return structure.unflatten(leaves)
+
+
+def orthogonalise(matrices: Float[Array, "batch rows columns"]) -> Array:
+    """Push every singular value towards 1 by four Newton-Schulz steps (Jordan et al., 2024)."""
+    if matrices.shape[1] < matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
+    x = matrices / (jnp.linalg.norm(matrices, axis=(1, 2), keepdims=True) + 1e-7)
+    x = x.astype(runtime.training_dtype())
+    for _ in range(4):
+        gram = x.mT @ x
+        x = 3.4445 * x + x @ (-4.7750 * gram + 2.0315 * gram @ gram)
+    return x.astype(matrices.dtype)

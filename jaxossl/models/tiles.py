@@ -1,0 +1,65 @@
+"""Runs a function over any number of images in tiles of one shape, on all devices."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxossl import runtime
+
+Take = Callable[[np.ndarray], Any]  # row numbers to images
+FEW = 8  # so few images get a tile of their own size class, not a full one
+
+
+def to_float(images: Any) -> Array:
+    """Pixels in [0, 1] from uint8 ones. Embeddings pass unchanged."""
+    images = jnp.asarray(images)
+    return images / np.float32(255) if images.dtype == jnp.uint8 else images
+
+
+def tile_size(shape: tuple[int, ...]) -> int:
+    """On a CPU, few enough images for their maps to stay in cache."""
+    pixels = 2**17 if runtime.on_cpu() else 2**21 * jax.device_count()
+    return int(np.clip(pixels // math.prod(shape[:-1]), FEW, 256 if runtime.on_cpu() else 4096))
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(images: Array, index: Array, arguments: tuple[Any, ...], options: Any) -> Any:
+        return function(runtime.split_batch(to_float(images)), index, *arguments, **dict(options))
+
+    return jax.jit(run, static_argnums=3, out_shardings=runtime.replicated())
+
+
+def map_tiles(
+    function: Callable[..., Any], take: Take, rows: np.ndarray, *arguments: Any, **options: Any
+) -> Any:
+    """Join `function(images, tile_number, *arguments, **options)` over `rows`, as NumPy arrays.
+
+    `arguments` are pytrees and `options` are static. `rows` must not be empty.
+    """
+    size = FEW if len(rows) <= FEW else tile_size(take(rows[:1]).shape[1:])
+    arguments = jax.device_put(arguments, runtime.replicated())
+
+    def results() -> Iterator[Any]:
+        previous = None
+        for number, start in enumerate(range(0, len(rows), size)):
+            images = take(np.resize(rows[start : start + size], size))
+            result = _compiled(function)(images, number, arguments, tuple(options.items()))
+            if previous is not None:
+                yield previous  # one tile behind, so that the device never waits for the host
+            previous = result
+        yield previous
+
+    joined = None
+    for start, result in zip(range(0, len(rows), size), results(), strict=True):
+        if joined is None:
+            joined = jax.tree.map(lambda x: np.empty((len(rows), *x.shape[1:]), x.dtype), result)
+        for whole, part in zip(jax.tree.leaves(joined), jax.tree.leaves(result), strict=True):
+            whole[start : start + size] = np.asarray(part)[: len(rows) - start]
+    return joined

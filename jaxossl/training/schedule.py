@@ -1,0 +1,46 @@
+"""How a run's steps are divided among stages, and a stage's among rounds."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxossl.errors import InputError
+from jaxossl.methods.stage import Stage
+
+# A scanned image costs about a third of a trained one, so scanning takes a seventh of the time.
+SCANNED_PER_TRAINED = 0.5
+SMALLEST_SCAN = 2048
+
+
+def stage_steps(stages: Sequence[Stage], steps: int) -> list[int]:
+    """Steps for each stage, by its share but at least its floor. They add up to `steps`."""
+    if steps < len(stages):
+        raise InputError(
+            f"steps={steps}, but the method has {len(stages)} stages. Give more steps."
+        )
+    shares = np.array([stage.share for stage in stages], float)
+    floors = np.array([stage.floor for stage in stages], float)
+    floors = 1 + (floors - 1) * min(1, (steps - len(stages)) / max(1, (floors - 1).sum()))
+    wanted = steps * shares / shares.sum()
+    surplus = np.maximum(wanted - floors, 0)
+    lengths = floors + surplus * (steps - floors.sum()) / max(surplus.sum(), 1e-9)
+    return np.diff(np.floor(lengths.cumsum() + 0.5), prepend=0).astype(int).tolist()
+
+
+def images_per_step(stages: Sequence[Stage]) -> float:
+    sizes = [stage.images_per_step for stage in stages]
+    return float(np.average(sizes, weights=[stage.share for stage in stages]))
+
+
+def round_starts(stage: Stage, steps: int) -> list[int]:
+    """The steps before which the stage refreshes."""
+    if stage.refresh is None:
+        return []
+    rounds = max(1, min(stage.rounds, steps // stage.shortest_round))
+    return [steps * index // rounds for index in range(rounds)]
+
+
+def scan_size(stage: Stage, steps: int) -> int:
+    """The most pool images that one round should scan."""
+    trained = steps * stage.images_per_step / max(1, len(round_starts(stage, steps)))
+    return max(SMALLEST_SCAN, int(SCANNED_PER_TRAINED * trained))

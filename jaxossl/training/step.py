@@ -1,0 +1,169 @@
+"""One training step as a pure function, and the jitted chunk that runs many of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import optax
+from flax.traverse_util import path_aware_map
+from jaxtyping import Array
+
+from jaxossl import runtime
+from jaxossl.methods.stage import Batch, Memory, Net, Stage, Terms
+from jaxossl.models.network import Model, Network, Variables
+from jaxossl.models.tiles import to_float
+
+PerStream = tuple[Any, ...]  # one array for each of the stage's streams
+Views = dict[str, Array]
+
+
+@flax.struct.dataclass
+class State:
+    """All that changes within a stage."""
+
+    step: Array
+    steps: Array
+    key: Array  # the stage's, as raw data; each step folds its number into it
+    variables: Variables
+    average: Variables | None
+    optimizer: Any
+    memory: Memory
+
+
+@dataclass(frozen=True, eq=False)
+class Learner:
+    """A stage bound to its network. `views` and `step` are pure, for `jax.jit` or `jax.pmap`."""
+
+    stage: Stage
+    network: Network
+    mirror: bool
+
+    def first_state(self, variables: Variables, memory: Memory, steps: Any, key: Any) -> State:
+        return State(
+            step=jnp.zeros((), jnp.int32),
+            steps=jnp.asarray(steps, jnp.int32),
+            key=key,
+            variables=variables,
+            average=variables if self.stage.average else None,
+            optimizer=self.stage.optimizer(steps).init(variables["params"]),
+            memory=memory,
+        )
+
+    def model(self, state: State) -> Model:
+        return Model(self.network, state.average or state.variables)
+
+    def views(self, key: Array, step: Array, images: PerStream) -> Views:
+        """Every view of each stream's uint8 `images`."""
+        key = jax.random.fold_in(jax.random.wrap_key_data(key), 2 * step)
+        sources = [
+            (name, view, runtime.split_batch(to_float(pixels)))
+            for stream, pixels in zip(self.stage.streams, images, strict=True)
+            for name, view in stream.views.items()
+        ]
+        keys = jax.random.split(key, len(sources))
+        return {
+            name: view(key, pixels, mirror=self.mirror)
+            for key, (name, view, pixels) in zip(keys, sources, strict=True)
+        }
+
+    def step(
+        self, state: State, rows: PerStream, views: Views, axis_name: str | None = None
+    ) -> tuple[State, Terms]:
+        """One update. Under `jax.pmap`, gradients and statistics are averaged over `axis_name`."""
+        stage, statistics = self.stage, dict(state.variables)
+        params, memory = statistics.pop("params"), state.memory
+        key = jax.random.fold_in(jax.random.wrap_key_data(state.key), 2 * state.step + 1)
+        batch_key, net_key = jax.random.split(key)
+        batch = self._batch(state, rows, views, batch_key)
+
+        def net_at(params: Variables) -> Net:
+            return Net(
+                self.network, self._freeze(params), statistics, net_key, runtime.training_dtype()
+            )
+
+        if stage.look_ahead is not None:
+            memory = stage.look_ahead(net_at(params), batch, memory)
+
+        def total_loss(params: Variables) -> tuple[Array, Any]:
+            net = net_at(params)
+            terms, written = stage.loss(net, batch, memory)
+            return sum(terms.values(), jnp.zeros(())), (terms, written, net.statistics)
+
+        gradients, (terms, memory, moved) = jax.grad(total_loss, has_aux=True)(params)
+        if axis_name is not None:
+            gradients, terms, moved = jax.lax.pmean((gradients, terms, moved), axis_name)
+        updates, optimizer = stage.optimizer(state.steps).update(gradients, state.optimizer, params)
+        # Weight decay would move frozen parameters even without a gradient.
+        updates = self._freeze(updates, jnp.zeros_like)
+        variables = {"params": optax.apply_updates(params, updates), **moved}
+
+        average = state.average
+        if average is not None:
+            rate = jnp.maximum(1 - stage.average, 10 / (10 + state.step))
+            average = jax.tree.map(lambda old, new: old + rate * (new - old), average, variables)
+        return State(
+            state.step + 1, state.steps, state.key, variables, average, optimizer, memory
+        ), terms
+
+    def _batch(self, state: State, rows: PerStream, views: Views, key: Array) -> Batch:
+        streams = list(zip(self.stage.streams, rows, strict=True))
+        by_view = {
+            name: (stream.source, drawn) for stream, drawn in streams for name in stream.views
+        }
+        memory = state.memory
+        return Batch(
+            images={name: runtime.split_batch(view) for name, view in views.items()},
+            rows={name: drawn for name, (_, drawn) in by_view.items()},
+            labels={name: memory["labels"][drawn] for name, (_, drawn) in by_view.items()},
+            drawn={
+                name: jnp.sign(memory[source][drawn]) for name, (source, drawn) in by_view.items()
+            },
+            key=key,
+            step=state.step,
+            progress=state.step / state.steps,
+        )
+
+    def _freeze(self, tree: Any, fix: Callable[[Array], Array] = jax.lax.stop_gradient) -> Any:
+        frozen = self.stage.frozen
+        if frozen is None:
+            return tree
+        return path_aware_map(lambda path, leaf: fix(leaf) if frozen(path) else leaf, tree)
+
+
+Chunk = Callable[[State, PerStream, PerStream, int], tuple[State, Terms]]
+
+
+def compile_chunk(learner: Learner) -> Chunk:
+    """`chunk(state, rows, images, count)` takes `count` steps and sums their terms.
+
+    `rows` and `images` have a leading axis of steps, whose fixed length may exceed `count`. The
+    state is donated. A chunk of one step has no loop, in which a CPU convolves 30 times slower.
+    """
+
+    def chunk(state: State, rows: PerStream, images: PerStream, count: Any) -> tuple[State, Terms]:
+        def at(index: Any, tree: Any) -> Any:
+            return jax.tree.map(lambda leaf: leaf[index], tree)
+
+        length = len(rows[0])
+        if length == 1:
+            views = learner.views(state.key, state.step, at(0, images))
+            return learner.step(state, at(0, rows), jax.lax.optimization_barrier(views))
+
+        # Augmenting the whole chunk at once launches a few large kernels instead of many small.
+        steps = state.step + jnp.arange(length)
+        views = jax.vmap(learner.views, (None, 0, 0))(state.key, steps, images)
+
+        def advance(carry: State, index: Array) -> tuple[State, Terms]:
+            return learner.step(carry, at(index, rows), at(index, views))
+
+        def body(index: Array, carry: tuple[State, Terms]) -> tuple[State, Terms]:
+            after, terms = advance(carry[0], index)
+            return after, jax.tree.map(jnp.add, carry[1], terms)
+
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(advance, state, 0)[1])
+        return jax.lax.fori_loop(0, count, body, (state, zeros))
+
+    return jax.jit(chunk, donate_argnums=0, out_shardings=runtime.replicated())

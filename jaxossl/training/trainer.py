@@ -1,0 +1,256 @@
+"""The one trainer: stages, rounds, chunks and checkpoints."""
+
+import bisect
+import contextlib
+import copy
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxossl import runtime
+from jaxossl.errors import RunError
+from jaxossl.methods.rounds import Round, Task
+from jaxossl.methods.stage import Memory, Stage, Terms
+from jaxossl.models.network import Model
+from jaxossl.training import schedule
+from jaxossl.training.checkpoints import Checkpoints
+from jaxossl.training.history import History
+from jaxossl.training.progress import Meter
+from jaxossl.training.step import Learner, State, compile_chunk
+from jaxossl.training.stopping import StoppedError, stop_requests
+from jaxossl.training.table import Sampler
+from jaxossl.training.weights import network_of, starting_variables
+
+log = logging.getLogger("jaxossl")
+HISTORY_ENTRIES = 100  # a stage
+CHUNK_STEPS, CHUNK_BYTES = 50, 2**30  # on an accelerator, whichever is less
+INITIAL, BATCHES, ROUNDS = range(3)  # independent random streams
+
+
+class Trainer:
+    """Trains `stages` in order. With a `folder`, it resumes from the newest checkpoint there.
+
+    Every random draw is a function of the seed, the stage and the step, and a checkpoint is taken
+    before a step's refresh, so a resumed run repeats an unbroken one exactly.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        stages: Sequence[Stage],
+        steps: int,
+        folder: Path | None = None,
+        checkpoint_seconds: float = 15.0,
+        chunk_steps: int | None = None,
+    ) -> None:
+        runtime.prepare()
+        self.task, self.stages, self.folder = task, stages, folder
+        self.lengths = schedule.stage_steps(stages, steps)
+        self.learners = [Learner(stage, network_of(stage, task), task.mirror) for stage in stages]
+        self.chunk_steps = chunk_steps
+        self.checkpoints = folder and Checkpoints(folder / "checkpoints", checkpoint_seconds)
+        self.finished: dict[str, Model] = {}
+        self.archive: dict[str, Any] = {}
+        self.number = 0  # of the current stage
+        self._began = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        """Time spent on the steps that count, over all starts."""
+        return time.monotonic() - self._began
+
+    def train(self) -> Round:
+        """Run to the end, and return the final round for `Method.finish`."""
+        state = self._resume()
+        done = 0 if state is None else self._run_step(int(state.step))
+        with contextlib.ExitStack() as stack:
+            stop = stack.enter_context(stop_requests())
+            meter = Meter(sum(self.lengths), self._images(len(self.stages), 0))
+            stack.callback(meter.close)
+            history = None
+            if self.folder is not None and runtime.is_writer():
+                history = stack.enter_context(contextlib.closing(History(self.folder, done)))
+            while True:
+                state = self._run_stage(state or self.first_state(), stop, meter, history)
+                if self.number + 1 == len(self.stages):
+                    return self._round(state)
+                model = self.learners[self.number].model(state)
+                self.finished[self.stages[self.number].name] = jax.device_get(model)
+                self.number, state = self.number + 1, None
+
+    def first_state(self) -> State:
+        """The current stage's state before its first step."""
+        task, learner, stage = self.task, self.learners[self.number], self.stages[self.number]
+        rng = np.random.default_rng([task.seed, self.number, INITIAL])
+        previous = next(reversed(self.finished.values()), None)
+        variables = starting_variables(stage, task, int(rng.integers(2**32)), previous)
+        memory = {
+            "labels": task.labels.astype(np.int32),
+            "labeled": task.spread(task.labeled),
+            "pool": task.spread(task.pool),
+        }
+        run = self._round_of(Model(learner.network, variables), memory, -1, self.archive)
+        if stage.start is not None:
+            run.model = Model(learner.network, stage.start(variables, run))
+        if stage.begin is not None:
+            stage.begin(run)
+        key = rng.integers(2**32, size=2, dtype=np.uint32)
+        steps = self.lengths[self.number]
+        build = jax.jit(learner.first_state, out_shardings=runtime.replicated())
+        return build(run.model.variables, run.memory, steps, key)
+
+    def _run_stage(
+        self, state: State, stop: Callable[[], bool], meter: Meter, history: History | None
+    ) -> State:
+        stage, steps = self.stages[self.number], self.lengths[self.number]
+        chunk, length = compile_chunk(self.learners[self.number]), self.chunk_length()
+        refreshes = schedule.round_starts(stage, steps)
+        entries = range(0, steps, max(length, math.ceil(steps / HISTORY_ENTRIES / length) * length))
+        pauses = sorted({*refreshes, *entries, steps})
+        sampler = self.sampler(state)
+        step = logged = int(state.step)
+        sums: list[Terms] = []
+        values: dict[str, float] = {}
+
+        while step < steps:
+            if step in refreshes:
+                state, values = self._refresh(state, stop)
+                sampler = self.sampler(state)
+            count = min(length, pauses[bisect.bisect(pauses, step)] - step)
+            rows = sampler.draw(step, length)
+            state, terms = chunk(state, rows, tuple(map(self.task.take, rows)), count)
+            if sums:
+                # Wait for the chunk before, so that the host is one ahead and never more.
+                self._check_finite(jax.device_get(sums[-1]), step)
+            sums.append(terms)
+            step += count
+            stopping = stop()
+            saving = stopping or step == steps or bool(self.checkpoints and self.checkpoints.due())
+            if saving or step in entries or step in refreshes:
+                self._check_finite(jax.device_get(terms), step)
+            if step == steps or step in entries:
+                totals = jax.tree.map(lambda *terms: float(sum(terms)), *jax.device_get(sums))
+                means = {name: total / (step - logged) for name, total in totals.items()}
+                loss, sums, logged = sum(means.values()), [], step
+                meter.show(stage.name, self._run_step(step), self._images(self.number, step), loss)
+                if history is not None:
+                    entry = {"loss": loss, **means, **values}
+                    history.add(self._run_step(step), stage.name, self.seconds, entry)
+            if saving:
+                self._save(state)
+            if stopping:
+                raise self._stopped(step)
+        return state
+
+    def chunk_length(self) -> int:
+        if self.chunk_steps is not None:
+            return self.chunk_steps
+        step_bytes = 4 * self.stages[self.number].images_per_step * math.prod(self.task.image_shape)
+        return 1 if runtime.on_cpu() else int(np.clip(CHUNK_BYTES // step_bytes, 1, CHUNK_STEPS))
+
+    def sampler(self, state: State) -> Sampler:
+        seed = self.task.seed, self.number, BATCHES
+        return Sampler(self.stages[self.number].streams, state.memory, seed)
+
+    def _refresh(self, state: State, stop: Callable[[], bool]) -> tuple[State, dict[str, float]]:
+        def take(rows: np.ndarray) -> Any:
+            # A scan of a large pool can outlast a scheduler's grace period.
+            if jax.process_count() == 1 and stop():
+                self._save(state)
+                raise self._stopped(int(state.step))
+            return self.task.take(rows)
+
+        run, refresh = self._round(state), self.stages[self.number].refresh
+        run.task = dataclasses.replace(self.task, take=take)
+        assert refresh is not None
+        refresh(run)
+        self.archive = run.archive
+        memory = jax.tree.map(
+            lambda old, new: np.asarray(new, old.dtype).reshape(old.shape), state.memory, run.memory
+        )
+        logged = {name: float(value) for name, value in run.log.items()}
+        return dataclasses.replace(
+            state, memory=jax.device_put(memory, runtime.replicated())
+        ), logged
+
+    def _round(self, state: State) -> Round:
+        model, memory = (
+            self.learners[self.number].model(state),
+            jax.tree.map(np.array, state.memory),
+        )
+        return self._round_of(model, memory, int(state.step), copy.deepcopy(self.archive))
+
+    def _round_of(self, model: Model, memory: Memory, step: int, archive: dict[str, Any]) -> Round:
+        stage, steps, pool = self.stages[self.number], self.lengths[self.number], self.task.pool
+        rng = np.random.default_rng([self.task.seed, self.number, ROUNDS, step + 1])
+        size = schedule.scan_size(stage, steps)
+        return Round(
+            task=self.task,
+            model=model,
+            finished=self.finished,
+            memory=memory,
+            archive=archive,
+            index=bisect.bisect_left(schedule.round_starts(stage, steps), step),
+            progress=max(step, 0) / steps,
+            sample=pool if len(pool) <= size else np.sort(rng.choice(pool, size, replace=False)),
+            rng=rng,
+        )
+
+    def _run_step(self, step: int) -> int:
+        return sum(self.lengths[: self.number]) + step
+
+    def _images(self, number: int, step: int) -> int:
+        lengths = [*self.lengths[:number], step]
+        return sum(
+            n * stage.images_per_step for n, stage in zip(lengths, self.stages, strict=False)
+        )
+
+    def _check_finite(self, named: dict[str, Any], step: int) -> None:
+        for name, tree in named.items():
+            if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)):
+                kept = " The last good checkpoint is kept." if self.checkpoints else ""
+                raise RunError(
+                    f"{name!r} turned NaN or infinite by step {self._run_step(step)}, so the run "
+                    f"stopped.{kept} Start a new run with a lower rate (--set rate=...)."
+                )
+
+    def _stopped(self, step: int) -> StoppedError:
+        saved = " and saved. The same command resumes it" if self.checkpoints else ""
+        return StoppedError(f"Stopped at step {self._run_step(step)}{saved}.")
+
+    def _save(self, state: State) -> None:
+        state = jax.device_get(state)
+        self._check_finite({"weights": state.variables}, int(state.step))
+        if self.checkpoints:
+            tree = {
+                "stage": self.number,
+                "state": {**vars(state), "optimizer": jax.tree.leaves(state.optimizer)},
+                "archive": self.archive,
+                "finished": {name: model.variables for name, model in self.finished.items()},
+                "seconds": self.seconds,
+            }
+            self.checkpoints.save(self._run_step(int(state.step)), tree)
+
+    def _resume(self) -> State | None:
+        saved = self.checkpoints.latest() if self.checkpoints else None
+        if saved is None:
+            return None
+        self.number, self.archive = saved["stage"], saved["archive"]
+        self._began -= saved["seconds"]
+        self.finished = {
+            learner.stage.name: Model(learner.network, saved["finished"][learner.stage.name])
+            for learner in self.learners[: self.number]
+        }
+        state = State(**saved["state"])
+        optimizer = self.stages[self.number].optimizer(state.steps)
+        structure = jax.tree.structure(jax.eval_shape(optimizer.init, state.variables["params"]))
+        state = dataclasses.replace(state, optimizer=structure.unflatten(state.optimizer))
+        log.info("Resuming from step %s.", f"{self._run_step(int(state.step)):,}")
+        return jax.device_put(state, runtime.replicated())
