@@ -11,8 +11,8 @@ from jaxossl.errors import InputError
 
 
 def clean_name(name: str) -> str:
-    """macOS keeps the accents of folder names apart from their letters; a keyboard does not."""
-    return unicodedata.normalize("NFC", name).strip()
+    """One form for names that look alike: macOS stores accents apart, and spaces vary."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
 
 
 def natural_order(names: Iterable[str]) -> list[str]:

@@ -20,6 +20,7 @@ import PIL
 from jaxossl.data.arrays import BLOCK_BYTES, hash_array
 from jaxossl.data.cache import IN_MEMORY_BYTES, cached_file, worker_count
 from jaxossl.data.images import ImageFormat
+from jaxossl.data.stores import ArrayStore
 from jaxossl.errors import InputError
 
 if TYPE_CHECKING:
@@ -61,6 +62,8 @@ def load(source: Source, format: ImageFormat | None) -> ImageSet:
     shape, dtype = _row_layout(source, format)
     size = len(source) * math.prod(shape)
     encoded = np.array([store.encoded for store in source.stores], bool)[source.store_ids].sum()
+    if (whole := _array_in_format(source, format)) is not None:
+        return _image_set(source, range(len(source)), whole, {})
     if format is not None and (size > IN_MEMORY_BYTES or encoded > UNCACHED_FILES):
         images, damage = _load_through_cache(source, format, size)
     else:
@@ -77,6 +80,16 @@ def batches(source: Source, format: ImageFormat | None, size: int) -> Iterator[I
     for number, (images, damage) in enumerate(_decode(source, format, size)):
         positions = range(len(source))[number * size : (number + 1) * size]
         yield _image_set(source, positions, images, damage)
+
+
+def _array_in_format(source: Source, format: ImageFormat | None) -> np.ndarray | None:
+    """A read-only view of the caller's own array, if that is already what they ask for."""
+    match source.stores:
+        case (ArrayStore(array=array),) if format and not isinstance(array, np.memmap):
+            fits = array.dtype == np.uint8 and array.shape[1:] == format.shape
+            if fits and np.array_equal(source.rows, np.arange(len(array))):
+                return np.broadcast_to(array, array.shape)
+    return None
 
 
 def _image_set(source: Source, positions: range, images: np.ndarray, damage: Damage) -> ImageSet:
@@ -138,7 +151,11 @@ def _load_through_cache(
 ) -> tuple[np.ndarray, Damage]:
     """The cache is one file, so it is whole or absent: pixels, JSON of the damage, its length."""
 
+    written = False
+
     def write(path: Path) -> None:
+        nonlocal written
+        written = True
         damage: Damage = {}
         done, reported = 0, time.monotonic()
         # Plain writes: pages written through a map would count as this process's memory.
@@ -158,4 +175,8 @@ def _load_through_cache(
     path = cached_file(key, size, write)
     content = np.memmap(path, mode="r")
     damage = dict(json.loads(content[-8 - int.from_bytes(content[-8:].tobytes()) : -8].tobytes()))
+    retried = source.select(list(damage)).batches(format, 16)
+    if not written and any(map(len, retried)):  # the fault was a passing one, as on a network disk
+        path.unlink(missing_ok=True)
+        return _load_through_cache(source, format, size)
     return np.memmap(path, mode="r", shape=(len(source) - len(damage), *format.shape)), damage

@@ -43,6 +43,10 @@ def open_source(x: Any, labeled: bool, *, pool: Source | None = None) -> Source:
     return _last_labels(source) if labeled else source.with_labels(None)
 
 
+def is_table(x: Any) -> bool:
+    return isinstance(x, str | os.PathLike) and Path(x).suffix.lower() in (".csv", ".tsv", ".txt")
+
+
 def _open_one(x: Any, labeled: bool, pool: Source | None) -> Source:
     match x:
         case Source():
@@ -73,9 +77,9 @@ def _open_path(path: Path, labeled: bool, pool: Source | None) -> Source:
         return open_folder(path, labeled)
     if not path.is_file():
         raise InputError(f"{path} does not exist. Give {_CHOICES}.")
+    if is_table(path):
+        return _open_table(path, labeled, pool)
     match path.suffix.lower():
-        case ".csv" | ".tsv" | ".txt":
-            return _open_table(path, labeled, pool)
         case ".npz":
             return _open_npz(path, labeled)
         case ".xlsx" | ".xls" | ".ods":

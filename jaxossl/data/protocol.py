@@ -19,7 +19,6 @@ class Protocol:
         class_count: How many classes a folder needs before its sorted order can stand for ids.
         labels_per_class: Labels drawn from each known class.
         label_share: Share of all known-class images to label, drawn without regard to class.
-            Used when labels_per_class is null.
         pool_size: A pool of this size, as in PAF. With null the pool grows, as in WAD: it has
             every known-class image left, and as many unknown ones as the mismatch asks for.
         mismatch: The unknown share of the pool.
@@ -73,8 +72,11 @@ class Protocol:
         self._require("known_classes", valid, "two or more distinct ids or names, or their count")
 
     def _check_draw(self) -> None:
-        if self.labels_per_class is None and not self.label_share:
-            raise InputError("Nothing is labeled. Set protocol.labels_per_class or label_share.")
+        if (self.labels_per_class is None) == (self.label_share is None):
+            raise InputError(
+                "Set one of protocol.labels_per_class and protocol.label_share, "
+                "and set the other to null."
+            )
         if self.mismatch is None and self.unknown_count is None:
             raise InputError("The pool is undefined. Set protocol.mismatch or unknown_count.")
         if self.mismatch is None and self.pool_size is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxossl.data.labels import natural_order
-from jaxossl.data.opening import open_source
+from jaxossl.data.opening import is_table, open_source
 from jaxossl.data.source import Source, check_same_kind, concatenate
 from jaxossl.errors import InputError
 
@@ -38,22 +38,22 @@ class Split:
 
 def user_split(labeled: Any, unlabeled: Any = None, test: Any = None) -> Split:
     """The split of a user's own data. Each argument is anything that `open_source` takes."""
-    pool = open_source([] if unlabeled is None else unlabeled, labeled=False)
-    answers = open_source(labeled, labeled=True, pool=pool)
+    given = open_source([] if unlabeled is None else unlabeled, labeled=False)
+    # Tables are opened last, as their row numbers refer to the pool that the rest makes up.
+    items = labeled if isinstance(labeled, list) else [labeled]
+    items = [item if is_table(item) else open_source(item, labeled=True) for item in items]
+    others = concatenate([item for item in items if isinstance(item, Source)])
+    answers = open_source(items, labeled=True, pool=_grow_pool(given, others))
     assert answers.labels is not None
-    is_unknown = np.strings.lower(answers.labels) == UNKNOWN
-    has_class = (answers.labels != "") & ~is_unknown
+    has_class = _has_class(answers.labels)
     classes = tuple(natural_order(answers.labels[has_class]))
     _check_classes(classes)
-    check_same_kind([answers, pool])
+    check_same_kind([answers, given])
 
+    pool = _grow_pool(given, answers)
     declared = np.zeros(len(pool), bool)
-    if not has_class.all():
-        in_pool = set(pool.identities())
-        is_new = np.array([identity not in in_pool for identity in answers.identities()])
-        pool = concatenate([pool, answers.select(is_new & ~has_class).with_labels(None)])
-        unknowns = set(answers.select(is_unknown).identities())
-        declared = np.array([identity in unknowns for identity in pool.identities()], bool)
+    if unknowns := set(answers.select(~has_class & (answers.labels != "")).identities()):
+        declared = np.array([identity in unknowns for identity in pool.identities()])
     if not len(pool):
         if unlabeled is not None:
             logger.warning("Found no unlabeled images, so only the labeled ones are used.")
@@ -63,6 +63,20 @@ def user_split(labeled: Any, unlabeled: Any = None, test: Any = None) -> Split:
     if test_source is not None:
         check_same_kind([answers, test_source])
     return Split(classes, answers.select(has_class), pool, test_source, None, declared)
+
+
+def _has_class(labels: np.ndarray) -> np.ndarray:
+    return ~np.isin(np.strings.lower(labels), ("", UNKNOWN))
+
+
+def _grow_pool(pool: Source, answers: Source) -> Source:
+    """Add the images that have no class and are not yet in the pool."""
+    if answers.labels is None or _has_class(answers.labels).all():
+        return pool
+    classless = answers.select(~_has_class(answers.labels)).with_labels(None)
+    present = set(pool.identities())
+    is_new = [identity not in present for identity in classless.identities()]
+    return concatenate([pool, classless.select(is_new)])
 
 
 def open_test(x: Any, classes: Sequence[str]) -> Source:

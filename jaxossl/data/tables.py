@@ -35,7 +35,7 @@ def read_table(path: str | Path, required: Sequence[str] = ()) -> dict[str, list
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     try:
         delimiter, header_row, names = _find_header(text, required, path)
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
         rows = []
         for row in itertools.islice(reader, header_row + 1, None):
             if "".join(row[len(names) :]).strip():
@@ -64,7 +64,8 @@ def _find_header(
                 break
     if not found:
         raise InputError(
-            f"{path} has no header row; it starts with {text.lstrip()[:40]!r}. "
+            f"{path} has no header row with the columns needed; it starts with "
+            f"{text.lstrip()[:40]!r}. "
             f"Make its first line: {','.join(required) or 'the names of the columns'}"
         )
     delimiter, number, names = max(found, key=lambda header: len(header[2]))

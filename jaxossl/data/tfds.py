@@ -53,7 +53,7 @@ def prepared_builder(name: str) -> Any:
             "the TFDS catalog. If it was prepared there as TFRecord, unset TFDS_DATA_DIR."
         ) from error
     with filelock.FileLock(cache_folder("tfds") / f"{builder.name}.lock"):
-        if not builder.is_prepared():
+        if not (builder.data_path / "dataset_info.json").exists():
             _prepare(builder, needs_tensorflow=not isinstance(builder, TinyImagenet))
     return tfds.builder_from_directory(builder.data_dir)
 
@@ -93,12 +93,12 @@ class TfdsStore(Store):
 
         self.name = f"tfds:{dataset}:{split}"
         builder = prepared_builder(dataset)
-        self._features = builder.info.features
+        self._features = dict(builder.info.features.items())
         if not isinstance(self._features.get("image"), tfds.features.Image):
             raise InputError(f"{self.name} has no feature named image. Choose an image data set.")
         try:
             self._records = builder.as_data_source(
-                split, deserialize_method=tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE
+                split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
             )
             self._length = len(self._records)
         except (KeyError, ValueError, AssertionError) as error:
@@ -111,10 +111,15 @@ class TfdsStore(Store):
         return self._length
 
     def _column(self, key: str, rows: Rows) -> Iterator[Any]:
+        """One feature of each record, undecoded. TFDS's own way to do that imports TensorFlow."""
+        from tensorflow_datasets.proto import tf_example_pb2
+
         for start in range(0, len(rows), 256):
             with self._reading:
                 records = self._records.__getitems__(list(rows[start : start + 256]))
-            yield from (record[key] for record in records)
+            for record in records:
+                feature = tf_example_pb2.Example.FromString(record).features.feature[key]
+                yield (feature.bytes_list.value or feature.int64_list.value)[0]
 
     @property
     def class_names(self) -> list[str]:

@@ -1,0 +1,132 @@
+import functools
+import hashlib
+import http.server
+import importlib.util
+import io
+import json
+import os
+import subprocess
+import sys
+import threading
+import zipfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from jaxossl.data import ImageFormat, Protocol, open_source, protocol_split, save_split
+from jaxossl.errors import InputError
+from tests.data.stock_tfds import prepare_stock_mnist
+
+GREY = ImageFormat(28, 1)
+
+
+def pairs(images, labels):
+    return sorted(
+        (image.tobytes(), str(label)) for image, label in zip(images, labels, strict=True)
+    )
+
+
+@pytest.mark.slow
+def test_a_stock_data_set_is_prepared_and_read_directly_and_by_protocol(
+    tmp_path, monkeypatch, capsys
+):
+    pytest.importorskip("tensorflow")
+    parts = prepare_stock_mnist(tmp_path, monkeypatch)
+    assert capsys.readouterr().out == ""
+
+    source = open_source("tfds:mnist:train", labeled=True)
+    assert source.native_format() == GREY
+    loaded = source.load(GREY)
+    assert pairs(loaded.images, loaded.labels) == pairs(*parts["train"])
+    assert len(set(source.content_keys())) == 600
+    assert len(open_source("tfds:mnist:all", labeled=False)) == 800
+    with pytest.raises(InputError, match=r"no split 'tset'.*test"):
+        open_source("tfds:mnist:tset", labeled=False)
+
+    settings = {"dataset": "mnist", "known_classes": 6}
+    split = protocol_split(Protocol(**settings, labels_per_class=5, pool_size=100, mismatch=0.3), 0)
+    assert split.classes == tuple("012345")
+    pool = split.pool.load(GREY).images
+    assert set(pairs(pool, split.pool_truth)) <= set(pairs(*parts["train"]))
+    assert (split.pool_truth > "5").sum() == 30
+
+    # The split carries over to a copy in the official order, such as torchvision's.
+    save_split(split, tmp_path / "split.json")
+    by_hash = {hashlib.sha256(x.tobytes()).hexdigest()[:32]: x for x in parts["train"][0]}
+    entries = json.loads((tmp_path / "split.json").read_text())["pool"]
+    np.testing.assert_array_equal([by_hash[entry["sha256"]] for entry in entries], pool)
+
+
+@pytest.mark.slow
+def test_tiny_imagenet_is_downloaded_prepared_and_read_without_tensorflow(tmp_path):
+    names = [f"n{number:08}" for number in range(200)]
+
+    def jpeg(value, mode="RGB"):
+        buffer = io.BytesIO()
+        Image.new("L", (64, 64), value).convert(mode).save(buffer, "JPEG", quality=100)
+        return buffer.getvalue()
+
+    with zipfile.ZipFile(tmp_path / "tiny.zip", "w") as archive:
+        add = lambda name, content: archive.writestr(f"tiny-imagenet-200/{name}", content)  # noqa: E731
+        add("wnids.txt", "\n".join(reversed(names)))
+        add("val/val_annotations.txt", f"val_0.JPEG\t{names[7]}\t0\t0\t63\t63\n")
+        add("val/images/val_0.JPEG", jpeg(7))
+        for id, name in enumerate(names):
+            add(f"train/{name}/{name}_boxes.txt", "")
+            add(f"train/{name}/images/{name}_0.JPEG", jpeg(id, "L" if id % 2 else "RGB"))
+
+    script = """
+import json, sys
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name == "tensorflow" else find(name, *rest)
+from jaxossl.data import *
+from jaxossl.data import tiny_imagenet
+tiny_imagenet.URL = sys.argv[1] + ".missing"
+try:
+    open_source("tfds:tiny_imagenet:train", False)
+except ValueError as error:
+    print(error, file=sys.stderr)
+tiny_imagenet.URL = sys.argv[1]
+split = protocol_split(Protocol(dataset="tiny_imagenet", test_split="validation", known_classes=3,
+                                labels_per_class=1, pool_size=20, mismatch=1), 0)
+value = lambda source: source.load(ImageFormat(32, 3)).images[:, 9, 9, 2].tolist()
+print(json.dumps([split.classes, value(split.pool), split.pool_truth.tolist(), value(split.test),
+                  split.test.labels.tolist()]))
+"""
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        result = subprocess.run(
+            [sys.executable, "-c", script, f"http://127.0.0.1:{server.server_port}/tiny.zip"],
+            env=os.environ | {"TFDS_DATA_DIR": str(tmp_path / "tfds"), "no_proxy": "127.0.0.1"},
+            capture_output=True,
+            text=True,
+        )
+        server.shutdown()
+    assert result.returncode == 0, result.stderr
+    assert "Could not download and prepare tiny_imagenet" in result.stderr
+    classes, values, truth, test_values, test_labels = json.loads(result.stdout)
+    assert classes == names[:3]
+    assert len(values) == 20 and [names[value] for value in values] == truth
+    assert (test_values, test_labels) == ([7], [names[7]])
+
+
+def test_without_tensorflow_the_error_gives_the_install_command(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    find = importlib.util.find_spec
+    hide = lambda name, *rest: None if name == "tensorflow" else find(name, *rest)  # noqa: E731
+    monkeypatch.setattr(importlib.util, "find_spec", hide)
+    with pytest.raises(InputError, match=r'pip install "\.\[tfds\]"'):
+        open_source("tfds:cifar10:train", labeled=True)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [("tfds:cifar10", "lacks a name or a split"), ("tfds:cifra10:test", "cifra10")],
+)
+def test_a_wrong_name_is_explained(spec, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    with pytest.raises(InputError, match=message):
+        open_source(spec, labeled=False)
