@@ -5,6 +5,7 @@ import importlib.util
 import io
 import logging
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -27,10 +28,11 @@ _INSTEAD = "Or give your own copy of the data, as a folder or an .npz."
 
 
 def open_tfds(spec: str, labeled: bool) -> Source:
-    name, _, split = spec.removeprefix("tfds:").rpartition(":")
-    if not name or not split:
+    # A name may end in a version and a split in a slice, each with a colon of its own.
+    parts = re.fullmatch(r"tfds:([^:]+(?::[0-9][0-9.*]*)?):(.+)", spec)
+    if parts is None:
         raise InputError(f"{spec!r} lacks a name or a split. Write it like tfds:cifar10:train.")
-    store = TfdsStore(name, split)
+    store = TfdsStore(parts[1], parts[2])
     return Source.of(store, store.labels() if labeled else None)
 
 

@@ -41,6 +41,8 @@ def test_a_stock_data_set_is_prepared_and_read_directly_and_by_protocol(
     assert pairs(loaded.images, loaded.labels) == pairs(*parts["train"])
     assert len(set(source.content_keys())) == 600
     assert len(open_source("tfds:mnist:all", labeled=False)) == 800
+    sliced = open_source("tfds:mnist:3.0.1:train[:10%]", labeled=True)
+    assert sliced.content_keys() == source.content_keys()[:60]
     with pytest.raises(InputError, match=r"no split 'tset'.*test"):
         open_source("tfds:mnist:tset", labeled=False)
 
