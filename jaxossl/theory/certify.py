@@ -1,0 +1,210 @@
+"""A certified Lipschitz constant, carried through the operations that a function really runs.
+
+The function is traced to a jaxpr. What does not depend on the input is computed, and everything
+else gets a constant from a rule below. So no architecture is described a second time: a residual
+block comes out as L(shortcut) + L(branch) from the rule for a sum. An operation with no rule is
+refused if the output depends on it. The bound is for exact arithmetic.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from jaxossl.errors import InputError
+from jaxossl.theory.constants import convolution_lipschitz, window_overlap
+from jaxossl.theory.jacobians import Function
+
+
+@dataclass(frozen=True)
+class _Varying:
+    """An array that depends on the input: exactly `factor` times the array that `source` tags."""
+
+    source_constant: float
+    factor: float = 1.0
+    source: object = field(default_factory=object)
+
+    @property
+    def constant(self) -> float:
+        return abs(self.factor) * self.source_constant
+
+
+@dataclass(frozen=True)
+class _Refused:
+    """An array with no known constant. If it is the sign of a `_Varying`, `sign_of` tags that."""
+
+    operation: str
+    sign_of: object = None
+
+
+def certified_constant(function: Function, input_shape: Sequence[int]) -> float:
+    """An upper bound on ‖f(a) − f(b)‖/‖a − b‖ over all inputs of that shape."""
+    program = jax.make_jaxpr(function)(jnp.zeros(input_shape))
+    if not all(np.isfinite(weights).all() for weights in program.consts):
+        raise InputError(
+            "Cannot certify this network: it holds NaN or infinite weights. Retrain it."
+        )
+    (result,) = _propagate(program, [_Varying(1.0)])
+    if isinstance(result, _Refused):
+        raise InputError(
+            f"Cannot certify this network: its output depends on a {result.operation!r} "
+            "operation with no known Lipschitz constant. Attention, LayerNorm, GELU and contrast "
+            "normalisation all hold such operations. Use empirical_lipschitz for a lower bound, "
+            "or a convolutional backbone with per-channel input scaling."
+        )
+    return result.constant if isinstance(result, _Varying) else 0.0
+
+
+def _propagate(program: ClosedJaxpr, arguments: Sequence[Any]) -> list[Any]:
+    jaxpr = program.jaxpr
+    values = dict(zip(jaxpr.constvars + jaxpr.invars, [*program.consts, *arguments], strict=True))
+
+    def read(variables: Sequence[Any]) -> list[Any]:
+        return [v.val if isinstance(v, Literal) else values[v] for v in variables]
+
+    for equation in jaxpr.eqns:
+        values.update(zip(equation.outvars, _apply(equation, read(equation.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
+    name = equation.primitive.name
+    if name in _CALLS:
+        return _propagate(equation.params[_CALLS[name]], inputs)
+    if not any(isinstance(value, _Varying | _Refused) for value in inputs):
+        result = equation.primitive.bind(*inputs, **equation.params)
+        return result if equation.primitive.multiple_results else [result]
+
+    result = _two_slopes(*inputs) if name == "select_n" else None
+    refused = [value for value in inputs if isinstance(value, _Refused)]
+    if result is None and refused:
+        result = _Refused(refused[0].operation)
+    if result is None and name in _RULES:
+        result = _RULES[name](equation, *inputs)
+    return [result or _Refused(name)] * len(equation.outvars)
+
+
+def _constants(equation: JaxprEqn, inputs: Sequence[Any]) -> list[float]:
+    """Each input's constant once it is broadcast to the output: n copies multiply it by √n."""
+    size = _size(equation.outvars[0])
+    return [
+        value.constant * math.sqrt(size / _size(variable)) if isinstance(value, _Varying) else 0.0
+        for variable, value in zip(equation.invars, inputs, strict=True)
+    ]
+
+
+def _size(variable: Any) -> int:
+    return math.prod(variable.aval.shape)
+
+
+def _fixed(*values: Any) -> bool:
+    return not any(isinstance(value, _Varying) for value in values)
+
+
+def _unchanged(equation: JaxprEqn, x: Any, *rest: Any) -> _Varying | None:
+    return _Varying(x.constant) if _fixed(*rest) else None
+
+
+def _convert(equation: JaxprEqn, x: _Varying) -> _Varying | None:
+    return x if equation.params["new_dtype"] in (np.float32, np.float64) else None
+
+
+def _sum(equation: JaxprEqn, *inputs: Any) -> _Varying:
+    return _Varying(sum(_constants(equation, inputs)))
+
+
+def _concatenate(equation: JaxprEqn, *inputs: Any) -> _Varying:
+    return _Varying(math.hypot(*(x.constant for x in inputs if isinstance(x, _Varying))))
+
+
+def _extreme(equation: JaxprEqn, a: Any, b: Any) -> _Varying:
+    constants = _constants(equation, (a, b))
+    same_source = isinstance(a, _Varying) and isinstance(b, _Varying) and a.source is b.source
+    return _Varying(max(constants) if same_source else math.hypot(*constants))
+
+
+def _multiply(equation: JaxprEqn, a: Any, b: Any) -> _Varying | None:
+    if not (_fixed(a) or _fixed(b)):
+        return None
+    x, scale = (a, b) if _fixed(b) else (b, a)
+    if np.ndim(scale) == 0:
+        return _Varying(x.source_constant, x.factor * float(scale), x.source)
+    return _Varying(sum(_constants(equation, (a, b))) * float(np.abs(scale).max()))
+
+
+def _divide(equation: JaxprEqn, x: Any, divisor: Any) -> _Varying | None:
+    return _multiply(equation, x, 1 / np.asarray(divisor, np.float64)) if _fixed(divisor) else None
+
+
+def _compare(equation: JaxprEqn, x: Any, threshold: Any) -> _Refused | None:
+    is_sign = _fixed(threshold) and not np.any(threshold)
+    return _Refused(equation.primitive.name, x.source) if is_sign else None
+
+
+def _two_slopes(condition: Any, *branches: Any) -> _Varying | None:
+    """Leaky ReLU: a choice, by the sign of x, among multiples of x. They all meet at 0."""
+    source = condition.sign_of if isinstance(condition, _Refused) else None
+    if all(isinstance(branch, _Varying) and branch.source is source for branch in branches):
+        return _Varying(max(branch.constant for branch in branches))
+    return None
+
+
+def _dense(equation: JaxprEqn, a: Any, b: Any) -> _Varying | None:
+    contracted, batched = equation.params["dimension_numbers"]
+    if any(batched) or not (_fixed(a) or _fixed(b)):
+        return None
+    x, weights, axes = (a, b, contracted[1]) if _fixed(b) else (b, a, contracted[0])
+    weights = np.moveaxis(np.asarray(weights, np.float64), axes, range(len(axes)))
+    matrix = weights.reshape(math.prod(weights.shape[: len(axes)]), -1)
+    return _Varying(x.constant * float(np.linalg.norm(matrix, 2)))
+
+
+def _convolution(equation: JaxprEqn, x: Any, kernel: Any) -> _Varying | None:
+    params = equation.params
+    is_plain = params["lhs_dilation"] == params["rhs_dilation"] == (1, 1)
+    if not (is_plain and _fixed(kernel)) or params["batch_group_count"] > 1:
+        return None
+    image_axes, (outputs, inputs, *window), _ = params["dimension_numbers"]
+    size = [equation.invars[0].aval.shape[axis] for axis in image_axes[2:]]  # type: ignore[attr-defined]
+    kernel = np.transpose(np.asarray(kernel), (*window, inputs, outputs))
+    groups = np.split(kernel, params["feature_group_count"], axis=-1)
+    constant = max(convolution_lipschitz(g, size, params["window_strides"]) for g in groups)
+    return _Varying(x.constant * constant)
+
+
+def _reduce_sum(equation: JaxprEqn, x: _Varying) -> _Varying:
+    return _Varying(x.constant * math.sqrt(_size(equation.invars[0]) / _size(equation.outvars[0])))
+
+
+def _pool(equation: JaxprEqn, x: _Varying) -> _Varying | None:
+    params = equation.params
+    if {*params["base_dilation"], *params["window_dilation"]} != {1}:
+        return None
+    window = params["window_dimensions"]
+    terms = math.prod(window) if equation.primitive.name == "reduce_window_sum" else 1
+    return _Varying(
+        x.constant * math.sqrt(terms) * window_overlap(window, params["window_strides"])
+    )
+
+
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_MOVES = ("reshape", "squeeze", "transpose", "rev", "slice", "pad", "copy", "stop_gradient")
+_RULES: dict[str, Callable[..., _Varying | _Refused | None]] = {
+    **dict.fromkeys((*_MOVES, "neg", "abs", "tanh", "reduce_max", "reduce_min"), _unchanged),
+    **dict.fromkeys(("add", "sub", "broadcast_in_dim"), _sum),
+    **dict.fromkeys(("max", "min"), _extreme),
+    **dict.fromkeys(("ge", "gt", "le", "lt"), _compare),
+    **dict.fromkeys(("reduce_window_max", "reduce_window_sum"), _pool),
+    "convert_element_type": _convert,
+    "concatenate": _concatenate,
+    "mul": _multiply,
+    "div": _divide,
+    "dot_general": _dense,
+    "conv_general_dilated": _convolution,
+    "reduce_sum": _reduce_sum,
+}
