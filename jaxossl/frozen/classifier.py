@@ -1,0 +1,88 @@
+"""The classes: logistic regression on the labels, corrected by class means from the pool."""
+
+import warnings
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+import scipy.special
+from jaxtyping import Array, Float, Int
+
+from jaxossl.frozen.geometry import Features, unit
+from jaxossl.models.network import Outputs
+from jaxossl.storage import storable
+
+LABEL_WEIGHT = 3.0  # of a labeled image, against a pool image that is surely known
+Affine = tuple[Float[np.ndarray, "width classes"], Float[np.ndarray, " classes"]]
+
+
+@storable
+class UnitLinear(nn.Module):
+    """A dense layer on the features at length 1, with parameters "kernel" and "bias"."""
+
+    size: int
+
+    @nn.compact
+    def __call__(self, outputs: Outputs, train: bool = False) -> Float[Array, "batch size"]:
+        x = unit(outputs["features"])
+        kernel = self.param("kernel", nn.initializers.zeros, (x.shape[-1], self.size))
+        bias = self.param("bias", nn.initializers.zeros, (self.size,))
+        return jnp.matmul(x, kernel, precision="highest") + bias
+
+
+def regress(labeled: Features, labels: Int[np.ndarray, " images"], c: float) -> Affine:
+    """Multinomial logistic regression, on features brought to one spread so that `c` fits all."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
+    mean = labeled.mean(0)
+    scale = (0.6 / (labeled.var(0).sum() + 1e-12)) ** 0.5  # DINOv2's variance on photos is 0.6
+    # With two classes scikit-learn fits the difference of the logits, at twice the penalty.
+    two = labels.max() == 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # the last steps change no prediction
+        warnings.filterwarnings(
+            "ignore", "The number of unique classes"
+        )  # few labels are the point
+        fit = LogisticRegression(C=2 * c if two else c).fit((labeled - mean) * scale, labels)
+    kernel, bias = fit.coef_.T * scale, fit.intercept_
+    if two:
+        kernel, bias = kernel * [-0.5, 0.5], bias * [-0.5, 0.5]
+    return kernel.astype(np.float32), (bias - mean @ kernel).astype(np.float32)
+
+
+def self_train(
+    labeled: Features,
+    labels: Int[np.ndarray, " images"],
+    anchors: Features,
+    known: Float[np.ndarray, " anchors"],
+    regression: Affine,
+) -> tuple[Affine, Float[np.ndarray, "classes width"]]:
+    """Add a quarter of a linear discriminant to the regression. Returns it and the class means.
+
+    Twice: fit class means and one covariance to the labeled images and to the anchors, each anchor
+    weighted by how `known` it looks and shared among the classes by the last prediction.
+    """
+    kernel, bias = regression
+    centre = labeled.mean(0)
+    x = np.concatenate([labeled, anchors]) - centre
+    given = LABEL_WEIGHT * np.eye(len(bias), dtype=np.float32)[labels]
+    weighted = x * np.concatenate([given.sum(1), known])[:, None] ** 0.5
+    scatter = (weighted.T @ weighted).astype(np.float64)
+
+    guesses = scipy.special.softmax(3 * (anchors @ kernel + bias), axis=1)
+    for _ in range(2):
+        weights = np.concatenate([given, known[:, None] * guesses])
+        sizes = weights.sum(0)
+        means = weights.T @ x / sizes[:, None]
+        covariance = (scatter - (means.T * sizes) @ means) / sizes.sum()
+        # The second term matters with one image a class, which leaves no spread within classes.
+        ridge = 2 * covariance.trace() + 0.1 * scatter.trace() / sizes.sum() + 1e-12
+        covariance[np.diag_indices_from(covariance)] += ridge / len(covariance)
+        slopes = scipy.linalg.cho_solve(scipy.linalg.cho_factor(covariance), means.T)
+        offsets = -((centre + means / 2) * slopes.T).sum(1)
+        kernel = (regression[0] + slopes / 4).astype(np.float32)
+        bias = (regression[1] + offsets / 4).astype(np.float32)
+        guesses = scipy.special.softmax(2 * (anchors @ kernel + bias), axis=1)
+    return (kernel, bias), means + centre

@@ -1,0 +1,69 @@
+"""Which pool images to fit on, and the small space in which images are compared."""
+
+from typing import Any, TypeVar
+
+import flax.struct
+import numpy as np
+import scipy.linalg
+from jaxtyping import Float, Int
+
+from jaxossl.scores.graph import neighbour_weights
+from jaxossl.storage import storable
+
+Features = Float[np.ndarray, "images width"]
+X = TypeVar("X", bound=Any)
+COPY_GAP = 0.02  # 1 − cosine
+LEAST_WIDTH, NOISE_RIDGE = 64, 0.3
+
+
+def unit(x: X) -> X:
+    """Rows at length 1, in NumPy or JAX as they came. Zero stays zero."""
+    return x / ((x * x).sum(axis=-1, keepdims=True) + 1e-30) ** 0.5
+
+
+def distinct_rows(candidates: Features, labeled: Features) -> Int[np.ndarray, " kept"]:
+    """Those that copy no labeled image and no earlier candidate.
+
+    Copies would fill each other's neighbourhoods and cut the graph apart. What counts as a copy
+    shrinks where distinct labeled images lie close, as in embeddings with tight clusters.
+    """
+    among = labeled[:1000] @ labeled.T
+    np.fill_diagonal(among, -1)
+    limit = 1 - np.clip(0.06 * np.median(1 - among.max(1)), 1e-6, COPY_GAP)
+    keep = np.ones(len(candidates), bool)
+    for start in range(0, len(candidates), 1024):
+        tile = candidates[start : start + 1024]
+        earlier = np.tril(tile @ candidates[: start + 1024].T > limit, start - 1)
+        keep[start : start + 1024] = ~earlier.any(1) & ((tile @ labeled.T).max(1) <= limit)
+    return np.flatnonzero(keep)
+
+
+@storable
+@flax.struct.dataclass
+class Space:
+    """Maps unit-length features to short unit vectors, whose cosine says how alike images are."""
+
+    mean: Float[np.ndarray, " width"]
+    projection: Float[np.ndarray, "width short"]
+
+    def __call__(self, features: X) -> X:
+        return unit((features - self.mean) @ self.projection)
+
+
+def fit_space(features: Features, classes: int) -> Space:
+    """The leading principal directions, with those damped in which near neighbours differ.
+
+    Neighbours mostly share a class, so what sets them apart (pose, background) is noise. No label
+    enters, which keeps cross-fitted scores honest.
+    """
+    mean = features.mean(0)
+    centred = unit(features - mean)
+    short = min(features.shape[1], max(LEAST_WIDTH, 2 * classes))
+    directions = np.linalg.eigh(centred.T @ centred)[1][:, -short:]
+
+    points = unit(centred @ directions)
+    noise = points - neighbour_weights(None, points) @ points
+    covariance = (noise.T @ noise).astype(np.float64)
+    covariance = covariance / (covariance.trace() / short + 1e-12) + NOISE_RIDGE * np.eye(short)
+    whitening = scipy.linalg.inv(scipy.linalg.cholesky(covariance))
+    return Space(mean, (directions @ whitening).astype(np.float32))

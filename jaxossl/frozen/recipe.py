@@ -1,0 +1,244 @@
+"""From features to a classifier, an unknown score, its cutoff and the pool's unknown share.
+
+The recipe runs once on all labels and once for each fold without that fold's. The folds' logits
+and scores calibrate everything, so no label is lost to holding out.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import scipy.special
+from jaxtyping import Bool, Float, Int
+
+from jaxossl.errors import InputError
+from jaxossl.frozen.classifier import Affine, UnitLinear
+from jaxossl.frozen.detector import FrozenDetector
+from jaxossl.frozen.geometry import Features, distinct_rows, unit
+from jaxossl.frozen.learner import LEAST_ANCHORS, MOST_REFERENCES, Learner
+from jaxossl.frozen.mixing import mix_signs
+from jaxossl.frozen.settings import FrozenSettings
+from jaxossl.scores.cutoff import Cutoff, calibrated_cutoff
+from jaxossl.scores.share import Share, estimate_share
+
+MANY_LABELS = 2000  # from here on three folds are as good as ten
+_TILE = 1024
+
+
+@dataclass(frozen=True)
+class FrozenFit:
+    """What `fit_frozen` learned.
+
+    Attributes:
+        labeled_logits, labeled_scores: Each from a fit that did not see the image's label, except
+            where `held_out` is false: a class's only label cannot be hidden.
+        held_out_accuracy: Of those logits. None if no label could be hidden.
+        labels_only_accuracy: The same for logistic regression without the pool.
+        notes: Sentences for the user.
+    """
+
+    head: UnitLinear
+    head_params: dict[str, np.ndarray]
+    detector: FrozenDetector
+    cutoff: Cutoff
+    share: Share
+    labeled_logits: Float[np.ndarray, "labeled classes"]
+    labeled_scores: Float[np.ndarray, " labeled"]
+    held_out: Bool[np.ndarray, " labeled"]
+    held_out_accuracy: float | None
+    labels_only_accuracy: float | None
+    notes: tuple[str, ...]
+
+    def apply(self, features: Features) -> tuple[np.ndarray, np.ndarray]:
+        """The logits and unknown scores of any number of images, in NumPy."""
+        logits, scores = [], []
+        for tile in np.array_split(features, len(features) // _TILE + 1):
+            x = unit(np.asarray(tile, np.float32))
+            logits.append(x @ self.head_params["kernel"] + self.head_params["bias"])
+            scores.append(self.detector.score(x))
+        return np.concatenate(logits), np.concatenate(scores)
+
+
+def fit_frozen(
+    labeled: Features,
+    labels: Int[np.ndarray, " labeled"],
+    pool: Features,
+    declared_unknown: Bool[np.ndarray, " pool"] | None = None,
+    seed: int = 0,
+    settings: FrozenSettings = FrozenSettings(),  # noqa: B008 (it is immutable)
+) -> FrozenFit:
+    """Screen and self-train on fixed features. Only their direction counts, not their length.
+
+    Args:
+        labels: Class numbers from 0, with every class present.
+        declared_unknown: The pool images that the user answered `unknown` for.
+    """
+    labeled, labels = unit(np.asarray(labeled, np.float32)), np.asarray(labels)
+    declared = np.zeros(len(pool), bool) if declared_unknown is None else declared_unknown
+    pool = pool if len(pool) else labeled[:0]
+    _check(labeled, labels, pool)
+    rng = np.random.default_rng(seed)
+    rows, back = _shuffled_without_repeats(labeled, labels, rng)
+    labeled, labels = labeled[rows], labels[rows]
+
+    def draw(rows: np.ndarray, most: int) -> tuple[np.ndarray, Features]:
+        rows = np.sort(rng.permutation(rows)[:most])
+        return rows, unit(np.asarray(pool[rows], np.float32))
+
+    drawn, candidates = draw(np.arange(len(pool)), settings.anchors)
+    distinct = distinct_rows(candidates, labeled)
+    anchors = candidates[distinct]
+    _, answered = draw(np.flatnonzero(declared), MOST_REFERENCES)
+    learner = Learner(
+        labeled, labels, anchors, declared[drawn[distinct]], answered, settings.regression_c
+    )
+
+    final = learner(np.ones(len(labels), bool))
+    folds = _folds(labels, settings.folds if len(labels) < MANY_LABELS else min(3, settings.folds))
+    held_out = folds >= 0
+    passes = [(~held_out, final)]
+    passes += [(folds == fold, learner(folds != fold)) for fold in range(folds.max() + 1)]
+    place = np.concatenate([np.flatnonzero(hidden) for hidden, _ in passes]).argsort()
+
+    def cross_fitted(values: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate(values)[place]
+
+    alone = cross_fitted([_logits(fit.regression, labeled[hidden]) for hidden, fit in passes])
+    logits = cross_fitted([_logits(fit.classifier, labeled[hidden]) for hidden, fit in passes])
+    signs = cross_fitted([fit.signs(labeled[hidden]) for hidden, fit in passes])
+    right_alone, right = ((x.argmax(1) == labels)[held_out] for x in (alone, logits))
+    classifier, notes = final.classifier, []
+    if _clearly_worse(right, right_alone):
+        classifier, logits, right = final.regression, alone, right_alone
+        notes.append("The pool lowered the held-out accuracy, so the classifier uses labels alone.")
+    scale = _confidence_scale(logits[held_out], labels[held_out])
+
+    anchor_signs = final.signs(anchors)
+    weights, offsets, contrast = mix_signs(signs[held_out], anchor_signs, learner.uses_pool)
+    detector = FrozenDetector(final.signs, weights, offsets, learner.answered)
+    scores = cross_fitted(
+        [replace(detector, signs=fit.signs).score(labeled[hidden]) for hidden, fit in passes]
+    )
+    cutoff = _cutoff(scores[held_out], detector.score(anchors), settings.keep)
+    share = estimate_share(
+        signs[held_out] @ contrast,
+        labels[held_out],
+        anchor_signs @ contrast,
+        _logits(classifier, anchors).argmax(1),
+    )
+    return FrozenFit(
+        head=UnitLinear(learner.classes),
+        head_params={"kernel": scale * classifier[0], "bias": scale * classifier[1]},
+        detector=detector,
+        cutoff=cutoff,
+        share=share,
+        labeled_logits=scale * logits[back],
+        labeled_scores=scores[back],
+        held_out=held_out[back],
+        held_out_accuracy=float(right.mean()) if len(right) else None,
+        labels_only_accuracy=float(right_alone.mean()) if len(right) else None,
+        notes=(*notes, *_notes(held_out, len(candidates), len(anchors), cutoff, share)),
+    )
+
+
+def _check(labeled: Features, labels: np.ndarray, pool: Features) -> None:
+    classes = np.unique(labels)
+    if len(classes) < 2:
+        raise InputError(f"The labels name {len(classes)} class. Label at least two.")
+    if len(labels) != len(labeled) or not np.array_equal(classes, np.arange(len(classes))):
+        raise InputError("Give one label for each labeled row, numbered from 0 without gaps.")
+    if labeled.shape[1:] != pool.shape[1:]:
+        raise InputError(
+            f"The labeled features have shape {labeled.shape} and the pool's {pool.shape}. "
+            "Embed both with the same model."
+        )
+
+
+def _shuffled_without_repeats(
+    labeled: Features, labels: np.ndarray, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rows to use, and each row's place among them. A repeat would leak its label to a fold."""
+    first: dict[tuple[bytes, int], int] = {}
+    keys = [(x.tobytes(), label) for x, label in zip(labeled, labels, strict=True)]
+    originals = [first.setdefault(key, row) for row, key in enumerate(keys)]
+    rows = rng.permutation(list(first.values()))
+    order = rows.argsort()
+    return rows, order[np.searchsorted(rows[order], originals)]
+
+
+def _folds(labels: np.ndarray, count: int) -> Int[np.ndarray, " labeled"]:
+    """Each label's fold, dealt class by class. A class's only label gets -1."""
+    order = np.argsort(labels, kind="stable")
+    order = order[np.bincount(labels)[labels[order]] > 1]
+    folds = np.full(len(labels), -1)
+    folds[order] = np.arange(len(order)) % count
+    return folds
+
+
+def _logits(affine: Affine, features: Features) -> Float[np.ndarray, "images classes"]:
+    return features @ affine[0] + affine[1]
+
+
+def _clearly_worse(right: np.ndarray, right_before: np.ndarray) -> bool:
+    """A sign test on the images where the two classifiers differ."""
+    lost, won = (right_before & ~right).sum(), (right & ~right_before).sum()
+    return bool(lost - won > 1.5 * (lost + won) ** 0.5)
+
+
+def _confidence_scale(logits: np.ndarray, labels: np.ndarray) -> float:
+    """The factor on the logits under which the held-out labels are likeliest.
+
+    A prior round 0.6, which suits photos, keeps a few easy labels from driving it up.
+    """
+    scales = np.geomspace(0.02, 2, 41)
+    losses = [
+        2 * np.log(scale / 0.6) ** 2
+        - scipy.special.log_softmax(scale * logits, axis=1)[np.arange(len(labels)), labels].sum()
+        for scale in scales
+    ]
+    return float(scales[np.argmin(losses)])
+
+
+def _cutoff(held_out: np.ndarray, pool: np.ndarray, keep: float) -> Cutoff:
+    if len(held_out):
+        cutoff = calibrated_cutoff(held_out, keep)
+        if len(held_out) >= round(keep / (1 - keep)):
+            return cutoff
+    if len(pool) < LEAST_ANCHORS:
+        # Without labels or pool to standardise by, the score is minus a cosine, so at most 1.
+        return cutoff if len(held_out) else Cutoff(1.0, "nothing, so no image is called unknown")
+    # With too few labels, mirror the pool's lower half, which is known unless most of the pool
+    # is not. It errs towards keeping images, and keeps every held-out one.
+    low, median = np.quantile(pool, [0.05, 0.5])
+    return Cutoff(float(np.max([2 * median - low, *held_out])), "pool scores")
+
+
+def _notes(
+    held_out: np.ndarray, drawn: int, anchors: int, cutoff: Cutoff, share: Share
+) -> list[str]:
+    notes = []
+    if anchors < LEAST_ANCHORS:
+        notes.append(
+            f"The pool has too few distinct images to learn from ({anchors}; it takes "
+            f"{LEAST_ANCHORS}), so the model rests on the labels alone."
+        )
+    if anchors < 0.9 * drawn:
+        notes.append(
+            f"{1 - anchors / drawn:.0%} of the pool nearly copies labeled or other pool images. "
+            "The copies are scored, but left out of the fit and of the unknown share."
+        )
+    if not held_out.all():
+        notes.append(
+            f"Classes with a single label ({(~held_out).sum()}) are missing from the held-out "
+            "accuracy and the cutoff. Label a second image of each."
+        )
+    if cutoff.source != "held-out labels" or (cutoff.kept_low or 0) < 0.8:
+        notes.append(
+            f"Only {held_out.sum()} labels could be held out, so the cutoff is rough. "
+            "Label more images to settle it."
+        )
+    if share.low > 0.85:
+        notes.append(
+            "Nearly the whole pool looks unlike the labeled images. If it should not, the two may "
+            "come from different cameras or pipelines: label some images from the pool itself."
+        )
+    return notes
