@@ -1,17 +1,20 @@
 """Per-sample input Jacobians of WRN-28-2 on the CPU, beside torch.func. Prints one JSON line.
 
-Both sides get the same weights and images, in float32, and each runs at the best of the chunk
-sizes tried. Compilation is left out. Needs the torch extra.
+Both sides get the same weights and images, in float32, and compilation is left out. The speed-up
+is `compile_jacobians` at its defaults over the best that torch.func reaches: in either memory
+layout, at any chunk size tried, with the cores sharing each chunk or taking one chunk each.
+Needs the torch extra.
 
-    python benchmarks/jacobians.py [--images 64] [--repeats 3] [--chunks 1 2 4 16]
+    python benchmarks/jacobians.py [--images 64] [--repeats 3] [--chunks 1 4 16]
 """
 
 import argparse
 import json
 import os
 import platform
-import time
+import timeit
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
@@ -22,9 +25,10 @@ from torch.nn import functional
 from jaxossl.models.heads import Linear
 from jaxossl.models.network import Model, Network
 from jaxossl.models.wideresnet import WideResNet
-from jaxossl.theory.jacobians import jacobian
+from jaxossl.theory import compile_jacobians, jacobian
 
 CLASSES = 10
+CORES = os.cpu_count() or 1
 Jacobians = Callable[[np.ndarray], np.ndarray]
 
 
@@ -73,52 +77,65 @@ def torch_jacobians(model: Model, layout: torch.memory_format) -> Jacobians:
     return run
 
 
-def jax_jacobians(model: Model) -> Jacobians:
-    compiled = jax.jit(partial(jacobian, lambda x: model(x)["logits"]))
-    return lambda images: np.asarray(compiled(images))
+def in_chunks(run: Callable, size: int, threads: int, images: np.ndarray) -> np.ndarray:
+    chunks = np.split(images, len(images) // size)
+    torch.set_num_threads(CORES // threads)
+    if threads == 1:
+        return np.concatenate([run(chunk) for chunk in chunks])
+    with ThreadPoolExecutor(threads) as pool:
+        return np.concatenate(list(pool.map(run, chunks)))
 
 
-def images_per_second(run: Jacobians, images: np.ndarray, chunk: int, repeats: int) -> float:
-    chunks = images[: len(images) // chunk * chunk].reshape(-1, chunk, *images.shape[1:])
-    run(chunks[0])
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        for part in chunks:
-            run(part)
-        seconds.append(time.perf_counter() - start)
-    return round(len(chunks) * chunk / float(np.median(seconds)), 1)
+def images_per_second(run: Jacobians, images: np.ndarray, repeats: int) -> float:
+    run(images)
+    seconds = timeit.repeat(lambda: run(images), number=1, repeat=repeats)
+    return round(len(images) / float(np.median(seconds)), 1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--images", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--chunks", type=int, nargs="+", default=[1, 2, 4, 16])
+    parser.add_argument("--chunks", type=int, nargs="+", default=[1, 4, 16])
     options = parser.parse_args()
-    if options.images < max(options.chunks):
-        parser.error("--images must be at least the largest of --chunks")
+    if any(options.images % size for size in options.chunks):
+        parser.error("--images must be a multiple of every one of --chunks")
 
     jax.config.update("jax_platforms", "cpu")
     images = np.random.default_rng(0).random((options.images, 32, 32, 3), np.float32)
     network = Network(WideResNet(28, 2), (("logits", Linear(CLASSES)),))
     model = Model(network, jax.jit(network.init)(jax.random.key(0), images[:1]))
-    sides = {
-        "jaxossl": jax_jacobians(model),
-        "torch_contiguous": torch_jacobians(model, torch.contiguous_format),
-        "torch_channels_last": torch_jacobians(model, torch.channels_last),
+
+    def logits(x):
+        return model(x)["logits"]
+
+    ours = {
+        "compile_jacobians": compile_jacobians(logits, images.shape[1:]),
+        "jit(jacobian), chunk 1": partial(in_chunks, jax.jit(partial(jacobian, logits)), 1, 1),
+    }
+    theirs = {
+        f"{layout}, chunk {size}, {threads} at once": partial(
+            in_chunks, torch_jacobians(model, layout), size, threads
+        )
+        for layout in (torch.contiguous_format, torch.channels_last)
+        for size in options.chunks
+        for threads in sorted({1, CORES})
     }
     speeds = {
-        name: {c: images_per_second(run, images, c, options.repeats) for c in options.chunks}
-        for name, run in sides.items()
+        name: images_per_second(run, images, options.repeats)
+        for name, run in (ours | theirs).items()
     }
-    ours, *theirs = (max(by_chunk.values()) for by_chunk in speeds.values())
-    found, expected, _ = (run(images[: min(options.chunks)]) for run in sides.values())
+    best = max(theirs, key=speeds.__getitem__)
+    found, expected = ours["compile_jacobians"](images), theirs[best](images)
+    # The median, because rounding can flip a ReLU, which changes that image's Jacobian.
+    errors = [
+        np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)
+    ]
     result = {
-        "speedup": round(ours / max(theirs), 2),
-        "images_per_second_by_chunk": speeds,
-        "relative_difference": float(np.linalg.norm(found - expected) / np.linalg.norm(expected)),
-        "machine": f"{platform.machine()}, {os.cpu_count()} cores",
+        "speedup": round(speeds["compile_jacobians"] / speeds[best], 2),
+        "images_per_second": speeds,
+        "median_relative_difference": float(np.median(errors)),
+        "machine": f"{platform.machine()}, {CORES} cores",
         "jax": jax.__version__,
         "torch": torch.__version__,
     }

@@ -3,6 +3,7 @@
 from jaxossl.scores.confidence import margin
 from jaxossl.theory.bound import Bound
 from jaxossl.theory.certify import certified_constant
+from jaxossl.theory.chunks import compile_jacobians
 from jaxossl.theory.constants import (
     convolution_lipschitz,
     feature_beta,
@@ -72,6 +73,7 @@ __all__ = [
     "certified_beta",
     "certified_constant",
     "certified_lipschitz",
+    "compile_jacobians",
     "confidence_change",
     "confidence_gap",
     "confidence_gradient",

@@ -1,7 +1,9 @@
 """Jacobians of many images, a few at a time, so that memory does not grow with their number."""
 
 import math
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
@@ -13,11 +15,14 @@ from jaxossl.errors import InputError
 from jaxossl.theory.jacobians import Function, value_and_rows
 
 Summarize = Callable[[Array, Array, Array], dict[str, Array]]
+Table = dict[str, np.ndarray]
 
 # Pixels in one call, counted once a backward pass. A CPU is fastest while they fit its cache.
-CPU_PIXELS = 24 * 32 * 32
+CPU_PIXELS = 16 * 32 * 32
 ACCELERATOR_PIXELS = 2048 * 32 * 32
 MIN_PASSES = 8  # fewer would repeat the forward pass too often
+MAX_THREADS = 8  # each holds a chunk's activations
+QUEUED_CHUNKS = 64
 
 
 def plan(image_shape: tuple[int, ...], classes: int) -> tuple[int, int]:
@@ -28,38 +33,75 @@ def plan(image_shape: tuple[int, ...], classes: int) -> tuple[int, int]:
     return max(passes // classes, 1), math.ceil(classes / calls)
 
 
-def summarize_jacobians(
-    logits: Function, images: np.ndarray, summarize: Summarize, chunk_size: int | None = None
-) -> dict[str, np.ndarray]:
-    """The columns that `summarize(x, logits(x), flattened Jacobians)` gives, for all the images.
+def compile_jacobians(
+    function: Function, image_shape: tuple[int, ...], chunk_size: int | None = None
+) -> Callable[[np.ndarray], np.ndarray]:
+    """The fast way to `jacobian` for many images: from a NumPy array of them, to one of Jacobians.
 
-    `images` are uint8, or floats in [0, 1]. They are read one slice at a time, so a memory map
-    will do. Every chunk has the same shape, so nothing compiles twice.
+    Unlike `jacobian`, the result cannot be differentiated or traced.
     """
-    if len(images.shape) != 4 or len(images) == 0:
+    run = compile_summary(function, image_shape, lambda x, f, rows: {"rows": rows}, chunk_size)
+    return lambda images: run(images)["rows"].reshape(len(images), -1, *image_shape)
+
+
+def compile_summary(
+    function: Function,
+    image_shape: tuple[int, ...],
+    summarize: Summarize,
+    chunk_size: int | None = None,
+) -> Callable[[np.ndarray], Table]:
+    """From images to the columns that `summarize(x, function(x), flattened Jacobians)` gives.
+
+    The images are uint8, or floats in [0, 1]. They are read one slice at a time, so a memory map
+    will do. All compiling is done here, for one shape of chunk.
+    """
+    if len(image_shape) != 3:
         raise InputError(
-            f"images have shape {images.shape}. Pass one image or more, as an array of shape "
+            f"One image has shape {image_shape}. Pass an array of shape "
             "(images, height, width, channels)."
         )
-    one_image = jax.ShapeDtypeStruct((1, *images.shape[1:]), jnp.float32)
-    classes = jax.eval_shape(logits, one_image).shape[-1]
-    planned_size, block = plan(images.shape[1:], classes)
-    size = min(chunk_size or planned_size, len(images))
-    directions = np.eye(math.ceil(classes / block) * block, classes).reshape(-1, block, classes)
-    rows_of = jax.jit(partial(value_and_rows, logits))
+    on_cpu = jax.default_backend() == "cpu"
+    classes = jax.eval_shape(function, np.zeros((1, *image_shape), np.float32)).shape[-1]
+    planned_size, block = plan(image_shape, classes)
+    size = chunk_size or planned_size
+    padded_rows = math.ceil(classes / block) * block
+    directions = np.eye(padded_rows, classes, dtype=np.float32).reshape(-1, block, classes)
 
-    @jax.jit
     def columns_of(x: Array, outputs: Array, blocks: tuple[Array, ...]) -> dict[str, Array]:
         return summarize(x, outputs, jnp.concatenate(blocks, axis=1)[:, :classes])
 
-    table: dict[str, np.ndarray] = {}
-    for start in range(0, len(images), size):
-        start = min(start, len(images) - size)  # the last chunk overlaps the one before it
-        x = np.asarray(images[start : start + size])
-        x = x / np.float32(255) if x.dtype == np.uint8 else x.astype(np.float32)
-        outputs, blocks = zip(*(rows_of(x, part) for part in directions), strict=True)
-        for name, values in columns_of(x, outputs[0], blocks).items():
-            if name not in table:
-                table[name] = np.empty(len(images), values.dtype)
-            table[name][start : start + size] = values
-    return table
+    # Compiled ahead, because the threads below do not inherit the caller's JAX settings.
+    example = jax.ShapeDtypeStruct((size, *image_shape), jnp.float32)
+    traced = jax.jit(partial(value_and_rows, function)).trace(example, directions[0])
+    logits, rows = traced.out_info
+    columns = jax.jit(columns_of).lower(example, logits, (rows,) * len(directions)).compile()
+    jacobian_rows = traced.lower().compile()
+
+    def run_chunk(images: np.ndarray, start: int) -> Table:
+        part = np.asarray(images[start : start + size])
+        x = np.zeros(example.shape, np.float32)
+        x[: len(part)] = part / np.float32(255) if part.dtype == np.uint8 else part
+        outputs, blocks = zip(*(jacobian_rows(x, some) for some in directions), strict=True)
+        found = columns(x, outputs[0], blocks)
+        return {name: np.asarray(column)[: len(part)] for name, column in found.items()}
+
+    def run(images: np.ndarray) -> Table:
+        if len(images) == 0 or images.shape[1:] != tuple(image_shape):
+            raise InputError(
+                f"images have shape {images.shape}. Pass one image or more, each {image_shape}."
+            )
+        table: Table = {}
+        starts = range(0, len(images), size)
+        # XLA runs a chunk this small mostly on one core, so each core gets chunks of its own.
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS) if on_cpu else 2) as pool:
+            for first in range(0, len(starts), QUEUED_CHUNKS):
+                queued = starts[first : first + QUEUED_CHUNKS]
+                results = pool.map(partial(run_chunk, images), queued)
+                for start, found in zip(queued, results, strict=True):
+                    for name, column in found.items():
+                        if name not in table:
+                            table[name] = np.empty((len(images), *column.shape[1:]), column.dtype)
+                        table[name][start : start + size] = column
+        return table
+
+    return run

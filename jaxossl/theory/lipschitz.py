@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from jaxossl.models.heads import Linear
 from jaxossl.theory.bound import Bound
 from jaxossl.theory.certify import certified_constant
-from jaxossl.theory.chunks import summarize_jacobians
+from jaxossl.theory.chunks import compile_summary
 from jaxossl.theory.constants import feature_beta, power_iteration
 from jaxossl.theory.jacobians import Function
 from jaxossl.theory.norms import diameter, spectral_norm
@@ -81,7 +81,7 @@ def empirical_lipschitz(model: Any, images: np.ndarray) -> LowerBounds:
     def summarize(x: Array, outputs: Array, rows: Array) -> dict[str, Array]:
         return {"lipschitz": spectral_norm(rows), "beta": diameter(rows)}
 
-    table = summarize_jacobians(_output(model, "logits"), images, summarize)
+    table = compile_summary(_output(model, "logits"), images.shape[1:], summarize)(images)
     return LowerBounds(**{name: float(column.max()) for name, column in table.items()})
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, UInt8
 
 from jaxossl.errors import InputError
 from jaxossl.scores.confidence import margin
-from jaxossl.theory.chunks import summarize_jacobians
+from jaxossl.theory.chunks import compile_summary
 from jaxossl.theory.constants import feature_beta
 from jaxossl.theory.jacobians import Function
 from jaxossl.theory.norms import diameter, spectral_norm
@@ -72,7 +72,7 @@ def sample_table(
             columns |= {f"{name}_{part}": column for part, column in bound._asdict().items()}
         return OrderedDict(columns)  # jit would sort the keys of a plain dict
 
-    return summarize_jacobians(logits, images, summarize, chunk_size)
+    return compile_summary(logits, images.shape[1:], summarize, chunk_size)(images)
 
 
 def _check_head(head_weights: ArrayLike, width: int, classes: int) -> None:

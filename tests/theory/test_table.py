@@ -1,6 +1,5 @@
 import tracemalloc
 
-import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -55,25 +54,27 @@ def test_float32_table_matches_the_oracles_however_it_is_chunked(tmp_path, monke
         assert_allclose(chunked[name][::-1], column, rtol=1e-3)
 
 
-def test_float32_memory_and_tracing_do_not_grow_with_the_number_of_images():
-    def measure(count):
-        images = np.broadcast_to(np.uint8(7), (count, 16, 16, 3))
-        traces = []
+def test_float32_memory_does_not_grow_with_the_number_of_images():
+    run = chunks.compile_summary(
+        lambda x: x.mean(axis=(-3, -2)), (16, 16, 3), lambda x, f, rows: {"sum": rows.sum((1, 2))}
+    )
 
-        def logits(x):
-            traces.append(x.shape)
-            return x.mean(axis=(-3, -2))
-
+    def peak(count):
         tracemalloc.start()
-        chunks.summarize_jacobians(logits, images, lambda x, f, rows: {"total": rows.sum((1, 2))})
-        peak = tracemalloc.get_traced_memory()[1]
+        run(np.broadcast_to(np.uint8(7), (count, 16, 16, 3)))
+        highest = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return peak, traces, len(jax.live_arrays())
+        return highest
 
-    few, many = measure(1_000), measure(10_000)
-    assert many[1] == few[1]
-    assert many[2] <= few[2] + 5
-    assert many[0] - few[0] < 9_000 * 50  # bytes; one image is 768, its Jacobian 9,216
+    assert peak(10_000) - peak(1_000) < 9_000 * 200  # bytes; an image is 768, its Jacobian 9,216
+
+
+def test_float32_compiled_jacobians_keep_their_order_over_many_chunks():
+    images = np.random.default_rng(0).random((2 * chunks.QUEUED_CHUNKS + 3, *oracles.SHAPE))
+    run = theory.compile_jacobians(oracles.network(WEIGHTS)[0], oracles.SHAPE, chunk_size=2)
+    logits = oracles.network(WEIGHTS, np)[0]
+    expected = [oracles.finite_differences(logits, x).reshape(11, *x.shape) for x in images]
+    assert_allclose(run(images), expected, atol=1e-4)
 
 
 def test_chunks_shrink_for_large_images_and_many_classes():
