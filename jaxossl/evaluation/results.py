@@ -5,34 +5,31 @@ from pathlib import Path
 from typing import Any
 
 from jaxossl.data import write_table
+from jaxossl.evaluation.candidates import find_candidates
 from jaxossl.evaluation.metrics import MEASURES, measure, share
+from jaxossl.evaluation.report import write_page, write_report
+from jaxossl.evaluation.review import review, skipped_images
 from jaxossl.evaluation.scored import Findings
+from jaxossl.evaluation.stored import METRICS, REVIEW, SUGGESTIONS, write_json
+from jaxossl.evaluation.suggest import rank
 from jaxossl.evaluation.summary import evaluation_summary, summary
-from jaxossl.paths import replacing
 
-__all__ = ["evaluation_summary", "summary", "write_results"]
+__all__ = ["evaluation_summary", "summary", "write_report", "write_results"]
 
 
 def write_results(folder: Path, findings: Findings) -> dict[str, Any]:
     """Write the run's tables, its report and its metrics, and return the metrics."""
-    metrics = run_metrics(findings)
     write_table(folder / "pool.csv", findings.pool.columns())
-    if skipped := findings_skipped(findings):
-        columns = zip(("path", "set", "reason"), zip(*skipped, strict=True), strict=True)
-        write_table(folder / "skipped.csv", dict(columns))
-    with replacing(folder / "metrics.json") as partial:
-        partial.write_text(json.dumps(metrics, indent=2, allow_nan=False) + "\n")
+    if skipped := skipped_images(findings):
+        columns = {key: [image[key] for image in skipped] for key in skipped[0]}
+        write_table(folder / "skipped.csv", columns)
+    candidates = find_candidates(findings)
+    write_json(folder / SUGGESTIONS, rank(findings.pool, candidates))
+    metrics, reviewed = run_metrics(findings), review(findings, candidates)
+    write_json(folder / REVIEW, reviewed)
+    write_page(folder, metrics, reviewed)
+    write_json(folder / METRICS, metrics, indent=2)
     return metrics
-
-
-def findings_skipped(findings: Findings) -> list[tuple[str, str, str]]:
-    sets = {"labeled": findings.labeled, "pool": findings.pool, "test": findings.test}
-    return [
-        (path, name, reason)
-        for name, scored in sets.items()
-        if scored is not None
-        for path, reason in scored.images.skipped
-    ]
 
 
 def run_metrics(findings: Findings) -> dict[str, Any]:

@@ -1,0 +1,27 @@
+"""The JSON files of a finished run."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jaxossl.errors import InputError
+from jaxossl.paths import replacing
+
+METRICS, REVIEW, SUGGESTIONS = "metrics.json", "review.json", "suggestions.json"
+
+
+def write_json(path: Path, content: Any, indent: int | None = None) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(content, indent=indent, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(
+            f"{path.parent} has no {path.name}, so it is not a finished run. Check the path, or "
+            "repeat the train command to finish the run."
+        ) from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
