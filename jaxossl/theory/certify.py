@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from threadpoolctl import threadpool_limits
 
 from jaxossl.errors import InputError
 from jaxossl.theory.constants import convolution_lipschitz, window_overlap
@@ -49,7 +50,8 @@ def certified_constant(function: Function, input_shape: Sequence[int]) -> float:
         raise InputError(
             "Cannot certify this network: it holds NaN or infinite weights. Retrain it."
         )
-    (result,) = _propagate(program, [_Varying(1.0)])
+    with threadpool_limits(1):  # on a busy machine, BLAS's threads make small SVDs far slower
+        (result,) = _propagate(program, [_Varying(1.0)])
     if isinstance(result, _Refused):
         raise InputError(
             f"Cannot certify this network: its output depends on a {result.operation!r} "

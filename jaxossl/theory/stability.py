@@ -42,7 +42,7 @@ def lemma1_from_jacobian(
         factor = top_probability(outputs) * confidence_gap(outputs)
     else:
         factor = _gap_limit(outputs, margin(outputs))
-    return Bound(norm(gradient), beta * factor, (margin(outputs) > 0) & at_most(local, beta))
+    return Bound(norm(gradient), factor * beta, (margin(outputs) > 0) & at_most(local, beta))
 
 
 def perturbation_variance(logits: Function, x: Array, deltas: Array) -> Float[Array, "*batch"]:
@@ -146,7 +146,7 @@ def _view_change(
 ) -> tuple[Array, Array, Array]:
     """|Δs|, the most that β lets a logit difference move, and whether they all kept to that."""
     moved = jnp.ptp(second - first, axis=-1)
-    reach = moved if beta is None else beta * norm(feature_shift)
+    reach = moved if beta is None else norm(feature_shift) * beta
     return jnp.abs(confidence_gap(first) - confidence_gap(second)), reach, at_most(moved, reach)
 
 

@@ -1,5 +1,4 @@
 import math
-from types import SimpleNamespace
 
 import flax.linen as nn
 import jax
@@ -19,6 +18,7 @@ from jaxossl.models.scaling import Standardise
 from jaxossl.models.small import SmallNet, TwoLayerCnn
 from jaxossl.models.vit import VisionTransformer
 from jaxossl.models.wideresnet import WideResNet
+from jaxossl.predictor import Predictor
 from tests.theory import oracles
 
 SHAPE = (4, 4, 2)
@@ -36,6 +36,10 @@ def random_model(backbone, head=None, seed=0):
 
     shapes = jax.eval_shape(network.init, jax.random.key(0), np.zeros((1, *SHAPE)))
     return Model(network, jax.tree.map_with_path(fill, shapes))
+
+
+def as_loaded(model):
+    return Predictor(model, None, ("a", "b", "c"), SHAPE, None, False, None)
 
 
 LINEAR_MAPS = {
@@ -103,7 +107,9 @@ def test_attention_and_broken_weights_are_refused_but_unused_operations_are_not(
     assert theory.certified_constant(lambda x: (x * x, 2 * x)[1], (3,)) == 2
 
 
-@pytest.mark.parametrize("variant", "ABCD")
+@pytest.mark.parametrize(
+    "variant", [*"AD", *(pytest.param(name, marks=pytest.mark.slow) for name in "BC")]
+)
 def test_wideresnet_bound_is_the_product_of_its_blocks(variant):
     model = random_model(WideResNet(10, 1, variant))
     params, running = (model.variables[key]["backbone"] for key in ("params", "batch_stats"))
@@ -146,7 +152,7 @@ def test_lower_bounds_match_finite_differences_and_stay_under_the_certified(back
     logits = jax.jit(lambda x: model(x[None])["logits"][0])
     jacobians = [oracles.finite_differences(logits, image / 255, 1e-5) for image in images]
 
-    loaded = SimpleNamespace(model=model)
+    loaded = as_loaded(model)
     lower, bound = (
         theory.empirical_lipschitz(loaded, images),
         theory.lipschitz_bound(loaded, images),
@@ -156,6 +162,19 @@ def test_lower_bounds_match_finite_differences_and_stay_under_the_certified(back
     assert bound.valid
     assert lower.lipschitz == bound.value <= bound.bound
     assert lower.beta <= theory.certified_beta(loaded, SHAPE)
+
+
+@pytest.mark.slow
+def test_float32_a_loaded_model_serves_the_table_and_the_certificate():
+    loaded = as_loaded(jax.tree.map(jnp.asarray, random_model(SmallNet(2))))
+    images = np.random.default_rng(0).integers(0, 256, (3, *SHAPE), np.uint8)
+    table = theory.sample_table(
+        loaded.logits, loaded.features, images, head_weights=theory.head_weights(loaded)
+    )
+    bound = theory.lipschitz_bound(loaded, images)
+    assert_allclose(table["jacobian_norm"].max(), bound.value, rtol=1e-5)
+    assert_allclose(theory.certified_constant(loaded.logits, SHAPE), bound.bound, rtol=1e-5)
+    assert table["lemma1_valid"].all()
 
 
 def shallow(kernel, scale, x):
