@@ -140,6 +140,14 @@ def table_row(name: str, runs: list[dict[str, float]]) -> str:
     return f"| {name} | " + " | ".join(cell.format(**means) for cell in COLUMNS.values()) + " |"
 
 
+def embed_photos(photos: Path, backbone: str = DEFAULT_BACKBONE) -> tuple[np.ndarray, np.ndarray]:
+    """The features and class names of the first photos, by name, of each training class."""
+    folders = sorted((photos / "train").iterdir())
+    files = [file for folder in folders for file in sorted(folder.iterdir())[:PHOTOS_PER_CLASS]]
+    embedded = embed_source(open_source(files, labeled=False), load_pretrained(backbone))
+    return embedded.images, np.array([files[row].parent.name for row in embedded.kept])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
@@ -148,15 +156,11 @@ def main() -> None:
     parser.add_argument("--reference-only", action="store_true")
     options = parser.parse_args()
 
-    folders = sorted((options.photos / "train").iterdir())
-    files = [file for folder in folders for file in sorted(folder.iterdir())[:PHOTOS_PER_CLASS]]
-    embedded = embed_source(open_source(files, labeled=False), load_pretrained(options.backbone))
-    classes = np.array([files[row].parent.name for row in embedded.kept])
-
+    features, classes = embed_photos(options.photos, options.backbone)
     print("| Pool | " + " | ".join(COLUMNS) + " |\n" + "|---" * (len(COLUMNS) + 1) + "|")
     for kind in ("Reference split", *(() if options.reference_only else POOLS)):
         runs = [
-            measure(embedded.images, draw_split(classes, known, kind, seed), seed)
+            measure(features, draw_split(classes, known, kind, seed), seed)
             for seed in range(options.seeds)
             for known in (class_choices(classes, seed) if kind in POOLS else [[*REFERENCE_KNOWN]])
         ]

@@ -14,19 +14,19 @@ from jaxossl.storage import storable
 # A kernel is exp(sharpness·(cosine − 1)).
 VOTE_SHARPNESS, DENSITY_SHARPNESS, ANSWER_SHARPNESS = 2.0, 5.0, 15.0
 SAME_IMAGE_GAP = 0.01  # 1 − cosine, within which an anchor fades out as the query itself
-SIGNS = ("crowding", "vote", "prototype", "class mean")
 Points = Float[np.ndarray, "points short"]
 
 
 @storable
 @flax.struct.dataclass
 class Signs:
-    """Four signs that an image is unknown, each higher for unknown ones, in the order of SIGNS.
+    """Five signs that an image is unknown, each higher for unknown ones.
 
     - crowding: the log of the pool's density over that of the labeled images.
     - vote: minus the kernel ridge regression of how known the anchors look.
     - prototype: minus the cosine to the closest class's labeled mean, in the short space.
     - class mean: the same with the self-trained means, on the whole features.
+    - nearest: minus the cosine to the nearest labeled image, on the whole features.
 
     Attributes:
         votes: The regression's coefficients.
@@ -43,9 +43,10 @@ class Signs:
     labeled_weights: Float[np.ndarray, " labeled"]
     prototypes: Points
     class_means: Float[np.ndarray, "classes width"]
+    labeled_features: Float[np.ndarray, "labeled width"]
 
     def __call__(self, features: X) -> X:
-        """From unit-length features to (batch, 4). An anchor leaves itself out."""
+        """From unit-length features to (batch, 5). An anchor leaves itself out."""
         xp = features.__array_namespace__()
         points = self.space(features)
         gaps = 1 - points @ self.anchors.T
@@ -62,7 +63,8 @@ class Signs:
         prototype = (points @ self.prototypes.T).max(axis=1)
         centre = self.class_means.mean(axis=0)
         class_mean = (unit(features - centre) @ unit(self.class_means - centre).T).max(axis=1)
-        return xp.stack([crowding, -vote, -prototype, -class_mean], axis=1)
+        nearest = (features @ self.labeled_features.T).max(axis=1)
+        return xp.stack([crowding, -vote, -prototype, -class_mean, -nearest], axis=1)
 
 
 @storable
@@ -71,7 +73,7 @@ class FrozenDetector:
     """The soft maximum of weighted sums of the signs, raised near images answered `unknown`."""
 
     signs: Signs
-    weights: Float[np.ndarray, "4 sums"]
+    weights: Float[np.ndarray, "signs sums"]
     offsets: Float[np.ndarray, " sums"]
     answered: Points
 

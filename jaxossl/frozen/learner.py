@@ -66,6 +66,7 @@ class Learner:
         known, surely_known = self._how_known(shown, points[references])
         regression = regress(labeled, labels, self.regression_c)
         classifier, means = self_train(labeled, labels, self.anchors, known, regression)
+        classifier = classifier if self.uses_pool else regression
 
         guesses = scipy.special.softmax(2 * (self.anchors @ classifier[0] + classifier[1]), axis=1)
         # Only half way to the pool's mix, because unknown images inflate the classes they resemble.
@@ -81,6 +82,7 @@ class Learner:
             labeled_weights=weights.astype(np.float32),
             prototypes=unit(np.stack([points[labels == c].sum(0) for c in range(self.classes)])),
             class_means=means,
+            labeled_features=labeled[references],
         )
         return Learned(regression, classifier, signs)
 

@@ -1,45 +1,49 @@
-"""How the signs become one score.
+"""How the detector's signs become one score.
 
-Two sums compete. *Contrast* finds unknown classes that the pool holds, and says nothing where the
+Two sums compete. *Contrast* finds unknown classes that the pool holds, and says little where the
 pool is clean. *Distance* is weaker on those, but also finds what the pool never held.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-# Which of the detector's SIGNS enter each sum.
-CONTRAST, DISTANCE, WITHOUT_POOL = (1, 1, 1, 0), (0, 0, 1, 1), (0, 0, 0, 1)
-SignValues = Float[np.ndarray, "images 4"]
+SignValues = Float[np.ndarray, "images signs"]
 
 
-def mix_signs(
-    held_out: SignValues, anchors: SignValues, uses_pool: bool
-) -> tuple[Float[np.ndarray, "4 sums"], Float[np.ndarray, " sums"], Float[np.ndarray, " 4"]]:
-    """The weights and offsets of log(λ·exp contrast + (1 − λ)·exp distance), and the contrast's.
+class Mix(NamedTuple):
+    """The score is logsumexp(signs @ weights + offsets). The first sum best splits the pool."""
 
-    λ grows with the evidence that the pool holds unknown images.
+    weights: Float[np.ndarray, "signs sums"]
+    offsets: Float[np.ndarray, " sums"]
+
+
+def mix_signs(held_out: SignValues, anchors: SignValues | None, labels_per_class: float) -> Mix:
+    """log(λ·exp contrast + (1 − λ)·exp distance), where λ grows with the pool's unknown share.
+
+    Without anchors the score is a distance alone.
     """
-    reference = held_out if len(held_out) or not uses_pool else anchors
-    if not uses_pool:
-        weights, offset = _standard_sum(reference, WITHOUT_POOL)
-        return weights[:, None], np.array([offset], np.float32), weights
+    # The nearest labeled image is a noisy guide with few labels, and the best one with many.
+    nearest = (labels_per_class / 20) ** 0.5
+    if anchors is None:
+        return _standard_sums(held_out, [(0, 0, 0, 1, nearest)])
 
-    weights, offsets = zip(
-        *(_standard_sum(reference, s) for s in (CONTRAST, DISTANCE)), strict=True
-    )
-    mark = np.quantile(reference @ weights[0], 0.85, method="weibull")
-    excess = 1 - (anchors @ weights[0] <= mark).mean() / 0.85
-    share = np.interp(excess, [0.05, 0.3], [0.03, 0.75]) if len(held_out) else 0.5
-    shifted = np.array(offsets) + np.log([share, 1 - share])
-    return np.stack(weights, axis=1), shifted.astype(np.float32), weights[0]
+    reference = held_out if len(held_out) else anchors
+    # In the order of Signs: crowding, vote, prototype, class mean, nearest.
+    weights, offsets = _standard_sums(reference, [(1, 1, 1, 0, 0), (0, 0, 1, 0.7, nearest)])
+    mark = np.quantile(reference @ weights[:, 0], 0.85, method="weibull")
+    unknown_share = 1 - (anchors @ weights[:, 0] <= mark).mean() / 0.85
+    contrast = np.interp(unknown_share, [0.05, 0.3], [0.03, 0.75]) if len(held_out) else 0.5
+    return Mix(weights, offsets + np.log([contrast, 1 - contrast], dtype=np.float32))
 
 
-def _standard_sum(reference: SignValues, chosen: tuple[int, ...]) -> tuple[np.ndarray, float]:
-    """Weights and offset of z(Σ z(sign)), where z standardises by the reference images."""
-    weights = np.array(chosen, np.float32)
+def _standard_sums(reference: SignValues, sums: list[tuple[float, ...]]) -> Mix:
+    """z(Σ weight·z(sign)), where z standardises by the reference images; without any, the mean."""
+    weights = np.array(sums, np.float32).T
     if not len(reference):
-        return weights, 0.0
+        return Mix(weights / weights.sum(0), np.zeros(len(sums), np.float32))
     # The floors keep a sign that hardly varies from magnifying rounding errors.
-    weights /= np.maximum(reference.std(0), 0.01)
-    weights /= max((reference @ weights).std(), 1)
-    return weights, float(-(reference @ weights).mean())
+    weights /= np.maximum(reference.std(0), 0.01)[:, None]
+    weights /= np.maximum((reference @ weights).std(0), 1)
+    return Mix(weights, -(reference @ weights).mean(0))

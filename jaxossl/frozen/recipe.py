@@ -7,20 +7,20 @@ and scores calibrate everything, so no label is lost to holding out.
 from dataclasses import dataclass, replace
 
 import numpy as np
-import scipy.special
 from jaxtyping import Bool, Float, Int
 
 from jaxossl.errors import InputError
+from jaxossl.frozen.calibration import choose_cutoff, clearly_worse, confidence_scale
 from jaxossl.frozen.classifier import Affine, UnitLinear
 from jaxossl.frozen.detector import FrozenDetector
 from jaxossl.frozen.geometry import Features, distinct_rows, unit
 from jaxossl.frozen.learner import LEAST_ANCHORS, MOST_REFERENCES, Learner
 from jaxossl.frozen.mixing import mix_signs
 from jaxossl.frozen.settings import FrozenSettings
-from jaxossl.scores.cutoff import Cutoff, calibrated_cutoff
+from jaxossl.scores.cutoff import Cutoff
 from jaxossl.scores.share import Share, estimate_share
 
-MANY_LABELS = 2000  # from here on three folds are as good as ten
+MANY_LABELS = 2000  # from here on there are three folds, to save time
 _TILE = 1024
 
 
@@ -81,7 +81,7 @@ def fit_frozen(
     labeled, labels = labeled[rows], labels[rows]
 
     def draw(rows: np.ndarray, most: int) -> tuple[np.ndarray, Features]:
-        rows = np.sort(rng.permutation(rows)[:most])
+        rows = rng.permutation(rows)[:most]
         return rows, unit(np.asarray(pool[rows], np.float32))
 
     drawn, candidates = draw(np.arange(len(pool)), settings.anchors)
@@ -107,22 +107,28 @@ def fit_frozen(
     signs = cross_fitted([fit.signs(labeled[hidden]) for hidden, fit in passes])
     right_alone, right = ((x.argmax(1) == labels)[held_out] for x in (alone, logits))
     classifier, notes = final.classifier, []
-    if _clearly_worse(right, right_alone):
+    if clearly_worse(right, right_alone):
         classifier, logits, right = final.regression, alone, right_alone
         notes.append("The pool lowered the held-out accuracy, so the classifier uses labels alone.")
-    scale = _confidence_scale(logits[held_out], labels[held_out])
+    scale = confidence_scale(logits[held_out], labels[held_out])
 
-    anchor_signs = final.signs(anchors)
-    weights, offsets, contrast = mix_signs(signs[held_out], anchor_signs, learner.uses_pool)
+    # The folds' fits score a little higher than the final one, so they score the anchors too.
+    fits = [fit for _, fit in passes[1:]] or [final]
+    turns = np.array_split(anchors, len(fits))
+    anchor_signs = np.concatenate([fit.signs(x) for fit, x in zip(fits, turns, strict=True)])
+    per_class = len(final.signs.labeled) / learner.classes
+    weights, offsets = mix_signs(
+        signs[held_out], anchor_signs if learner.uses_pool else None, per_class
+    )
     detector = FrozenDetector(final.signs, weights, offsets, learner.answered)
     scores = cross_fitted(
         [replace(detector, signs=fit.signs).score(labeled[hidden]) for hidden, fit in passes]
     )
-    cutoff = _cutoff(scores[held_out], detector.score(anchors), settings.keep)
+    cutoff = choose_cutoff(scores[held_out], detector.score(anchors), settings.keep)
     share = estimate_share(
-        signs[held_out] @ contrast,
+        signs[held_out] @ weights[:, 0],
         labels[held_out],
-        anchor_signs @ contrast,
+        anchor_signs @ weights[:, 0],
         _logits(classifier, anchors).argmax(1),
     )
     return FrozenFit(
@@ -170,46 +176,13 @@ def _folds(labels: np.ndarray, count: int) -> Int[np.ndarray, " labeled"]:
     order = np.argsort(labels, kind="stable")
     order = order[np.bincount(labels)[labels[order]] > 1]
     folds = np.full(len(labels), -1)
-    folds[order] = np.arange(len(order)) % count
+    # With more folds than labels a class, a hidden image's class alone would be short of one.
+    folds[order] = np.arange(len(order)) % min(count, np.bincount(labels).max())
     return folds
 
 
 def _logits(affine: Affine, features: Features) -> Float[np.ndarray, "images classes"]:
     return features @ affine[0] + affine[1]
-
-
-def _clearly_worse(right: np.ndarray, right_before: np.ndarray) -> bool:
-    """A sign test on the images where the two classifiers differ."""
-    lost, won = (right_before & ~right).sum(), (right & ~right_before).sum()
-    return bool(lost - won > 1.5 * (lost + won) ** 0.5)
-
-
-def _confidence_scale(logits: np.ndarray, labels: np.ndarray) -> float:
-    """The factor on the logits under which the held-out labels are likeliest.
-
-    A prior round 0.6, which suits photos, keeps a few easy labels from driving it up.
-    """
-    scales = np.geomspace(0.02, 2, 41)
-    losses = [
-        2 * np.log(scale / 0.6) ** 2
-        - scipy.special.log_softmax(scale * logits, axis=1)[np.arange(len(labels)), labels].sum()
-        for scale in scales
-    ]
-    return float(scales[np.argmin(losses)])
-
-
-def _cutoff(held_out: np.ndarray, pool: np.ndarray, keep: float) -> Cutoff:
-    if len(held_out):
-        cutoff = calibrated_cutoff(held_out, keep)
-        if len(held_out) >= round(keep / (1 - keep)):
-            return cutoff
-    if len(pool) < LEAST_ANCHORS:
-        # Without labels or pool to standardise by, the score is minus a cosine, so at most 1.
-        return cutoff if len(held_out) else Cutoff(1.0, "nothing, so no image is called unknown")
-    # With too few labels, mirror the pool's lower half, which is known unless most of the pool
-    # is not. It errs towards keeping images, and keeps every held-out one.
-    low, median = np.quantile(pool, [0.05, 0.5])
-    return Cutoff(float(np.max([2 * median - low, *held_out])), "pool scores")
 
 
 def _notes(
@@ -229,7 +202,7 @@ def _notes(
     if not held_out.all():
         notes.append(
             f"Classes with a single label ({(~held_out).sum()}) are missing from the held-out "
-            "accuracy and the cutoff. Label a second image of each."
+            "accuracy, the cutoff and the unknown share. Label a second image of each."
         )
     if cutoff.source != "held-out labels" or (cutoff.kept_low or 0) < 0.8:
         notes.append(

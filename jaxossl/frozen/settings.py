@@ -9,7 +9,8 @@ MAX_ANCHORS = 10_000
 
 @dataclass(frozen=True, kw_only=True)
 class FrozenSettings:
-    """
+    """Settings of `fit_frozen`.
+
     Attributes:
         keep: The share of known images that the cutoff should keep.
         anchors: The most pool images to fit on; the rest are only scored. Memory grows with its
