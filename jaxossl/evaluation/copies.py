@@ -21,7 +21,7 @@ SEARCH_SIDE, CONFIRM_SIDE = 8, 16
 # Levels out of 255, in any one cell of the confirming grid. JPEG keeps colour less well.
 MAX_BRIGHTNESS_CHANGE, MAX_COLOUR_CHANGE = 12, 32
 MAX_NOISE = 0.05  # the root mean square change in brightness, as a share of the image's contrast
-COPY_COSINE = 0.98  # of embeddings
+COPY_COSINE, CANDIDATE_COSINE = 0.98, 0.8  # of embeddings; a candidate needs its photos compared
 MAX_DECODED_PAIRS = 200
 Part = tuple[np.ndarray, Int[np.ndarray, " _rows"]]  # `ImageSet.images`, and some of its rows
 
@@ -54,7 +54,10 @@ def duplicates(test: ImageSet, training: Sequence[ImageSet]) -> list[Duplicate]:
         found += [pairs[at] for at in np.flatnonzero(same)]
         if not has_pixels(test) and test.files:
             cosines = _cosines(ours, theirs)
-            photos += [(cosines[at], pairs[at]) for at in np.flatnonzero(~same & (cosines > 0.8))]
+            photos += [
+                (cosines[at], pairs[at])
+                for at in np.flatnonzero(~same & (cosines > CANDIDATE_COSINE))
+            ]
 
     photos.sort(key=lambda photo: -photo[0])
     for _, pair in photos[:MAX_DECODED_PAIRS]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxossl.data import ImageSet
-from jaxossl.evaluation.candidates import Candidates, Group, most_unknown_first
+from jaxossl.evaluation.candidates import MAX_CANDIDATES, Candidates, Group, most_unknown_first
 from jaxossl.evaluation.copies import duplicates
 from jaxossl.evaluation.mislabeled import suspects
 from jaxossl.evaluation.pictures import thumbnail
@@ -25,6 +25,7 @@ def review(findings: Findings, candidates: Candidates) -> dict[str, Any]:
         "histograms": _histograms(findings),
         "classes": _class_counts(labeled, pool),
         "groups": [_group(pool, group) for group in candidates.groups],
+        "sampled": bool(pool.is_unknown.sum() > MAX_CANDIDATES),
         "highest": [] if candidates.groups else [_image(pool.images, row) for row in highest],
         "mislabeled": _mislabeled(labeled),
         "duplicates": _duplicates(findings),
