@@ -30,7 +30,7 @@ def distinct_rows(candidates: Features, labeled: Features) -> Int[np.ndarray, " 
     among = labeled[:1000] @ labeled.T
     np.fill_diagonal(among, -1)
     limit = 1 - np.clip(0.06 * np.median(1 - among.max(1)), 1e-6, COPY_GAP)
-    keep = candidates.any(1)  # a row of zeros has no direction
+    keep = np.linalg.norm(candidates, axis=1) > 0  # a row of zeros has no direction
     for start in range(0, len(candidates), 1024):
         tile = candidates[start : start + 1024]
         earlier = np.tril(tile @ candidates[: start + 1024].T > limit, start - 1)
