@@ -15,6 +15,7 @@ METHODS = {
         "The default: self-training behind a filter fitted to held-out labels",
     ),
     "paf": ("paf.Paf", "Perturbation-aware filtering (Han and Jiang, 2026)"),
+    "wad": ("wad.Wad", "Weight-aware distillation from a contrastive teacher (Du et al., 2023)"),
     "supervised": ("supervised.Supervised", "The labeled images alone"),
 }
 

@@ -1,7 +1,9 @@
 """Objects as JSON plus arrays. Only classes marked `storable` are rebuilt, so no code is loaded."""
 
 import dataclasses
+import importlib
 import json
+import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +17,7 @@ from jaxossl.errors import InputError
 from jaxossl.paths import replacing
 
 _CLASSES: dict[str, type] = {}
+_PACKAGES = ("models", "scores", "frozen")  # where the parts of a model are defined
 _LINEN_FIELDS = ("parent", "name")
 C = TypeVar("C", bound=type)
 
@@ -57,10 +60,20 @@ def rebuild(description: Any, arrays: Mapping[str, np.ndarray]) -> Any:
         case {"dict": items}:
             return {key: rebuild(item, arrays) for key, item in items.items()}
         case {"class": name, "fields": fields}:
-            return _CLASSES[name](**{key: rebuild(item, arrays) for key, item in fields.items()})
+            return _class_named(name)(
+                **{key: rebuild(item, arrays) for key, item in fields.items()}
+            )
         case list():
             return tuple(rebuild(item, arrays) for item in description)
     return description
+
+
+def _class_named(name: str) -> type:
+    if name not in _CLASSES:  # a class registers when its module is imported
+        for package in _PACKAGES:
+            for module in pkgutil.iter_modules([str(Path(__file__).with_name(package))]):
+                importlib.import_module(f"jaxossl.{package}.{module.name}")
+    return _CLASSES[name]
 
 
 def pack(value: Any) -> bytes:
@@ -71,7 +84,7 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(data: bytes) -> Any:
-    """The inverse of `pack`. The modules that define its classes must have been imported."""
+    """The inverse of `pack`."""
     arrays = safetensors.numpy.load(data)
     return rebuild(json.loads(arrays["json"].tobytes()), arrays)
 

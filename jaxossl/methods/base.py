@@ -1,7 +1,7 @@
 """The interface that every method implements."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -25,6 +25,8 @@ class Verdict:
             else from the pool's scores.
         notes: Sentences for the user.
         files: Storable objects to keep in the run folder, by file name.
+        over_labels_only: Asks for a classifier trained on the labels alone to be shipped instead,
+            and adapts `detector` to it.
     """
 
     detector: Detector = field(default_factory=Softmax)
@@ -32,6 +34,7 @@ class Verdict:
     share: Share | None = None
     notes: tuple[str, ...] = ()
     files: Mapping[str, Any] = field(default_factory=dict)
+    over_labels_only: Callable[[Detector], Detector] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,7 @@ class Method(abc.ABC):
 
     paper_steps: ClassVar[int] = 10_000  # the whole published schedule
     cpu_images: ClassVar[int] = 500_000  # the training images of a default run on a CPU
+    uses_pool: ClassVar[bool] = True
 
     @abc.abstractmethod
     def stages(self, task: Task) -> list[Stage]:

@@ -23,6 +23,9 @@ class Supervised(Method):
     strong_views: Whether half of each batch is augmented strongly.
     """
 
+    uses_pool = False
+    cpu_images = 400_000
+
     batch_size: int = 128
     rate: float = 0.02
     strong_views: bool = True

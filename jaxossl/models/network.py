@@ -55,3 +55,11 @@ class Model:
     def __call__(self, images: Float[Array, "batch ..."], dtype: Any = None) -> Outputs:
         outputs: Any = self.network.apply(self.variables, images, dtype=dtype)
         return outputs
+
+
+@storable
+class Unchanged(nn.Module):
+    """The backbone of a network whose input is features already."""
+
+    def __call__(self, features: Float[Array, "batch width"], train: bool = False) -> Array:
+        return features

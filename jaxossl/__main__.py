@@ -1,0 +1,3 @@
+from jaxossl.cli import main
+
+main()

@@ -1,0 +1,3 @@
+"""Commands that move models in and out: export, import and crosscheck."""
+
+COMMANDS: dict = {}

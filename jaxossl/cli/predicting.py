@@ -1,0 +1,84 @@
+"""Commands that use a finished run: predict, evaluate, suggest and analyze."""
+
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from jaxossl.cli.options import IMAGES, Images, Json, Run, TableOut
+from jaxossl.errors import InputError
+
+
+def predict(run: Run, images: Images, out: TableOut = None) -> None:
+    """Classify images and flag the unknown ones."""
+    from jaxossl import api
+
+    _check_table_target(out, images)
+    _write_table(api.predict(run, images), out)
+
+
+def evaluate(
+    run: Run,
+    test: Annotated[str, Option(help=f"Labeled test images: {IMAGES}.")],
+    as_json: Json = False,
+) -> None:
+    """Measure a model on labeled images. Classes that it was not trained on are unknown."""
+    from jaxossl import api
+    from jaxossl.data import open_test
+    from jaxossl.evaluation.metrics import measure
+    from jaxossl.evaluation.summary import evaluation_summary
+
+    model = api.load(run)
+    metrics = measure(model.score(model.read(open_test(test, model.classes))))
+    print(json.dumps({"test": metrics}, indent=2) if as_json else evaluation_summary(metrics))
+
+
+def suggest(
+    run: Run,
+    count: Annotated[int, Option(min=1, help="How many images to list.")] = 50,
+    out: TableOut = None,
+) -> None:
+    """List pool images worth labeling next. Filled in, the CSV goes back into --labeled."""
+    from jaxossl.evaluation.suggest import suggest
+    from jaxossl.runs.folder import read_record
+
+    _check_table_target(out)
+    if out is not None and out.exists():
+        raise InputError(f"{out} exists, and may hold your answers. Give another --out.")
+    read_record(run)
+    _write_table(suggest(run, count, out.parent if out else Path()), out)
+
+
+def analyze(run: Run, images: Images, out: TableOut = None) -> None:
+    """Write each image's Jacobian norm, margin, local Lipschitz constant and PAF's bounds."""
+    from jaxossl import api, theory
+    from jaxossl.data import open_source
+
+    _check_table_target(out, images)
+    model = api.load(run)
+    read = model.read(open_source(images, labeled=False))
+    weights = theory.head_weights(model)
+    table = theory.sample_table(model.logits, model.features, read.images, head_weights=weights)
+    _write_table({"path": read.paths, **table}, out)
+
+
+def _check_table_target(out: Path | None, source: str | None = None) -> None:
+    """Refuse, before the work, a file that cannot or must not be written."""
+    if out is None:
+        return
+    if out.is_dir() or not out.parent.is_dir():
+        raise InputError(f"Cannot write {out}. Give the name of a file in an existing folder.")
+    if source is not None and out.resolve() == Path(source).resolve():
+        raise InputError(f"--out {out} would overwrite the input. Give another file.")
+
+
+def _write_table(columns: Mapping[str, Any], out: Path | None) -> None:
+    from jaxossl.data import write_table
+
+    write_table(out or sys.stdout, columns)
+
+
+COMMANDS = {"predict": predict, "evaluate": evaluate, "suggest": suggest, "analyze": analyze}

@@ -1,0 +1,3 @@
+"""Commands for many runs: sweep and report."""
+
+COMMANDS: dict = {}

@@ -1,0 +1,5 @@
+"""Sieve."""
+
+from jaxossl.methods.supervised import Supervised as Sieve
+
+__all__ = ["Sieve"]

@@ -1,0 +1,135 @@
+"""A run's settings: defaults, then a config file, then flags."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from jaxossl import catalog, settings
+from jaxossl.data import Protocol
+from jaxossl.errors import InputError, unknown_name
+from jaxossl.settings import Count, Positive
+
+SHIPPED = Path(__file__).parents[1] / "configs"
+LENGTHS = ("steps", "images", "minutes")
+RECORD = "run"  # the part of a run's config.yaml that describes the run rather than asks for it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """What docs/configuration.md describes. None leaves the choice to the run."""
+
+    method: str = "sieve"
+    backbone: str | None = None
+    frozen: bool | None = None
+    image_size: int | None = None
+    steps: int | Literal["paper"] | None = None
+    images: int | None = None
+    minutes: Positive | None = None
+    batch_scale: Positive | None = None
+    optimizer: Literal["method", "muon", "sgd", "fine-tune"] | None = None
+    fine_tune_rate: Positive = 3e-5
+    mirror: bool | None = None
+    turns: bool | None = None
+    seed: Count = 0
+    compare: bool = False
+    checkpoint_seconds: float = 15.0
+    protocol: Protocol | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)  # those of `method`
+
+    def build_method(self) -> Any:
+        method = catalog.method_class(self.method)
+        return settings.build(method, self.settings, f"setting of {self.method}")
+
+
+def read_yaml(name: str | Path, kind: str = "config") -> dict[str, Any]:
+    """The mapping in a YAML file, or in a shipped one such as `paf/cifar10`."""
+    path = Path(name)
+    if not path.is_file():
+        shipped = {
+            p.relative_to(SHIPPED).with_suffix("").as_posix(): p for p in SHIPPED.rglob("*.yaml")
+        }
+        key = path.as_posix().removeprefix("configs/").removesuffix(".yaml")
+        if key not in shipped:
+            raise unknown_name(f"file or shipped {kind}", str(name), shipped)
+        path = shipped[key]
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise InputError(f"{name} is not valid YAML: {error}") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{name} must hold lines of `key: value`. See docs/configuration.md.")
+    return content
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """`--set` arguments as a mapping; each value is read as YAML."""
+    values = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set {assignment!r} has no value. Write it as KEY=VALUE.")
+        try:
+            values[key.strip()] = yaml.safe_load(text)
+        except yaml.YAMLError as error:
+            raise InputError(f"The value of --set {assignment!r} is not valid YAML.") from error
+    return values
+
+
+def resolve(name: str | Path | None, overrides: Mapping[str, Any]) -> Config:
+    """The config `name` with `overrides`, whose keys are the run's, the method's or the protocol's.
+
+    A key may say whose it is: `protocol.mismatch`, `paf.threshold`.
+    """
+    values = {} if name is None else read_yaml(name)
+    if values.pop(RECORD, None) is not None:  # a finished plan: its steps stand
+        values |= {"images": None, "minutes": None}
+    if any(overrides.get(key) is not None for key in LENGTHS):
+        values |= dict.fromkeys(LENGTHS)
+    method = _method_name(overrides.get("method") or values.get("method", Config.method))
+    by_method = _mapping(values, "settings")
+    for other in by_method:
+        if ":" not in other and other not in catalog.METHODS:
+            raise unknown_name("method under `settings`", other, catalog.METHODS)
+    own, protocol = _mapping(by_method, method), _mapping(values, "protocol")
+
+    targets = {key: (own, key) for key in settings.keys_of(catalog.method_class(method))}
+    targets |= {f"{method}.{key}": target for key, target in targets.items()}
+    for key in settings.keys_of(Protocol) if protocol else ():
+        targets = {key: (protocol, key), f"protocol.{key}": (protocol, key)} | targets
+    targets |= {key: (values, key) for key in settings.keys_of(Config)[:-2]}
+    for key, value in overrides.items():
+        if not protocol and key.removeprefix("protocol.") in set(settings.keys_of(Protocol)) - set(
+            targets
+        ):
+            raise InputError(f"{key} belongs to a protocol. Give a config, such as paf/cifar10.")
+        if key not in targets:
+            raise unknown_name("setting", key, (k for k in targets if ("." in k) == ("." in key)))
+        section, field_name = targets[key]
+        section[field_name] = value
+
+    values |= {"method": method, "settings": own, "protocol": _protocol(protocol)}
+    config = settings.build(Config, values, "config key")
+    if len(given := [key for key in LENGTHS if getattr(config, key) is not None]) > 1:
+        raise InputError(f"{' and '.join(given)} each set the run's length. Give only one.")
+    config.build_method()
+    return config
+
+
+def _method_name(name: Any) -> str:
+    return str(name) if ":" in str(name) else str(name).lower()
+
+
+def _mapping(values: Mapping[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(section := values.get(key) or {}, dict):
+        raise InputError(f"`{key}` is {section!r}. It must hold indented lines of `key: value`.")
+    return dict(section)
+
+
+def _protocol(values: dict[str, Any]) -> Protocol | None:
+    for key in values:
+        if key not in settings.keys_of(Protocol):
+            raise unknown_name("protocol key", str(key), settings.keys_of(Protocol))
+    return Protocol(**values) if values else None

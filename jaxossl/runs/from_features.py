@@ -1,0 +1,73 @@
+"""A run on frozen features, or on the user's own embeddings."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from jaxossl.data import ImageSet
+from jaxossl.evaluation.metrics import measure
+from jaxossl.evaluation.scored import Comparison, Scored
+from jaxossl.models.network import Model, Network, Unchanged
+from jaxossl.predictor import Predictor
+from jaxossl.runs.inputs import Inputs, Outcome
+
+
+class FrozenJob:
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs, self.config = inputs, inputs.config
+
+    def describe(self) -> str:
+        return f"Fitting {self.config.method} to fixed features, backbone {self.config.backbone}."
+
+    def run(self, out: Path | None) -> Outcome:
+        from jaxossl.frozen.recipe import fit_frozen
+
+        inputs, began = self.inputs, time.monotonic()
+        seen = slice(None if self.config.build_method().uses_pool else 0)
+        pool, declared = inputs.pool.images[seen], inputs.declared_unknown[seen]
+        fit = fit_frozen(inputs.labeled.images, inputs.labels, pool, declared, self.config.seed)
+        heads, head_params = (("logits", fit.head),), {"logits": fit.head_params}
+        predictor = on_features = Predictor(
+            model=Model(Network(Unchanged(), heads), {"params": head_params}),
+            detector=fit.detector,
+            classes=inputs.split.classes,
+            input_shape=inputs.labeled.images.shape[1:],
+            format=None,
+            mirror=False,
+            cutoff=fit.cutoff,
+        )
+        if inputs.pretrained is not None:
+            whole, format = inputs.pretrained.model(), inputs.pretrained.format
+            variables = {**whole.variables, "params": {**whole.variables["params"], **head_params}}
+            model = Model(whole.network.clone(heads=heads), variables)
+            shape = format.size, format.size, format.channels
+            predictor = replace(on_features, model=model, input_shape=shape, format=format)
+
+        labeled = replace(
+            on_features.score(inputs.labeled),
+            logits=fit.labeled_logits,
+            unknown_score=fit.labeled_scores,
+        )
+        comparison = None
+        if len(pool) and fit.held_out_accuracy is not None and fit.labels_only_accuracy is not None:
+            comparison = Comparison(
+                on="cross-fitted labels",
+                count=len(inputs.labeled),
+                with_pool=fit.held_out_accuracy,
+                labels_only=fit.labels_only_accuracy,
+            )
+        return Outcome(
+            predictor=predictor,
+            labeled=labeled,
+            pool=on_features.score(inputs.pool),
+            test=None if inputs.test is None else on_features.score(inputs.test),
+            share=fit.share if len(pool) else None,
+            held_out_accuracy=fit.held_out_accuracy,
+            held_out_count=len(inputs.labeled),
+            comparison=comparison,
+            steps=0,
+            seconds=time.monotonic() - began,
+            notes=tuple(fit.notes),
+        )

@@ -1,0 +1,159 @@
+"""A run that trains a network."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from jaxossl import runtime
+from jaxossl.evaluation.metrics import measure
+from jaxossl.evaluation.scored import Comparison, Scored
+from jaxossl.methods import Method, Task
+from jaxossl.methods.base import FEWEST_HELD_OUT
+from jaxossl.methods.supervised import Supervised
+from jaxossl.models.backbones import build_backbone
+from jaxossl.models.network import Model
+from jaxossl.predictor import Predictor
+from jaxossl.runs import plan as planning
+from jaxossl.runs.inputs import Inputs, Outcome
+from jaxossl.scores.cutoff import Cutoff, calibrated_cutoff
+from jaxossl.scores.detectors import Detector, Softmax
+from jaxossl.scores.pool_cutoff import pool_cutoff
+from jaxossl.scores.share import estimate_share
+from jaxossl.training.table import image_table
+from jaxossl.training.trainer import Trainer
+
+log = logging.getLogger("jaxossl")
+
+
+class TrainingJob:
+    """Plans on construction, so that a bad request fails before anything is written."""
+
+    def __init__(self, inputs: Inputs, began: float) -> None:
+        self.inputs = inputs
+        self.method: Method = inputs.config.build_method()
+        config = planning.choose_symmetry(inputs.config, inputs.labeled, inputs.labels, inputs.pool)
+        pretrained = inputs.pretrained
+        self.every_label = Task(
+            take=image_table(inputs.labeled.images, inputs.pool.images),
+            labels=np.concatenate([inputs.labels, np.full(len(inputs.pool), -1)]),
+            classes=len(inputs.split.classes),
+            backbone=pretrained.backbone if pretrained else build_backbone(str(config.backbone)),
+            declared_unknown=len(inputs.labeled) + np.flatnonzero(inputs.declared_unknown),
+            mirror=bool(config.mirror),
+            turns=bool(config.turns),
+            pretrained=pretrained
+            and {
+                **pretrained.variables,
+                "constants": {"mean": pretrained.mean, "std": pretrained.std},
+            },
+            seed=config.seed,
+        )
+        counts = self.method.hold_out(np.bincount(inputs.labels), config.protocol is not None)
+        self.task = _hold_out(self.every_label, counts)
+        self.config = planning.choose_schedule(config, self.method, self.task, began)
+        self.steps = int(self.config.steps or 0)
+
+    def describe(self) -> str:
+        config, side = self.config, self.config.image_size
+        scale = "" if config.batch_scale == 1 else f", batches × {config.batch_scale:g}"
+        return (
+            f"Training {config.method} on {runtime.describe_devices()}: backbone {config.backbone}, "
+            f"{side}×{side} pixels, {self.steps:,} steps{scale}, "
+            f"{'with' if config.mirror else 'no'} mirroring, {len(self.task.held_out)} labels held out."
+        )
+
+    def run(self, out: Path | None) -> Outcome:
+        trainer = self._trainer(self.method, self.task, out)
+        last = trainer.train()
+        verdict, model, seconds = self.method.finish(last), last.model, trainer.seconds
+        detector, labels_only = verdict.detector, None
+        if verdict.over_labels_only is not None:
+            model = labels_only = self._train_labels_only(self.every_label, out)
+            detector = verdict.over_labels_only(detector)
+
+        predictor = self._predictor(model, detector)
+        labeled, pool = predictor.score(self.inputs.labeled), predictor.score(self.inputs.pool)
+        held_out, truth = self.task.held_out, self.task.held_out_labels
+        scores, guesses = labeled.unknown_score[held_out], labeled.logits[held_out].argmax(axis=1)
+        cutoff, share = verdict.cutoff, verdict.share
+        if cutoff is None and len(held_out) >= FEWEST_HELD_OUT:
+            cutoff = calibrated_cutoff(scores)
+        cutoff = cutoff or pool_cutoff(pool.unknown_score, labeled.unknown_score)
+        if share is None and len(held_out) and len(pool.images):
+            share = estimate_share(scores, truth, pool.unknown_score, pool.logits.argmax(axis=1))
+        predictor = replace(predictor, cutoff=cutoff)
+
+        test = None if self.inputs.test is None else predictor.score(self.inputs.test)
+        unseen = len(held_out) if labels_only is None else 0
+        accuracy = float(np.mean(guesses == truth)) if unseen else None
+        return Outcome(
+            predictor=predictor,
+            labeled=replace(labeled, threshold=cutoff.threshold),
+            pool=replace(pool, threshold=cutoff.threshold),
+            test=test,
+            share=share if len(pool.images) else None,
+            held_out_accuracy=accuracy,
+            held_out_count=unseen,
+            comparison=self._compare(test, accuracy, out) if self.config.compare else None,
+            steps=self.steps,
+            seconds=seconds,
+            notes=verdict.notes,
+            files=verdict.files,
+        )
+
+    def _trainer(self, method: Method, task: Task, out: Path | None) -> Trainer:
+        stages = planning.planned_stages(self.config, method, task)
+        return Trainer(task, stages, self.steps, out, self.config.checkpoint_seconds)
+
+    def _predictor(self, model: Model, detector: Detector) -> Predictor:
+        shape, classes = self.task.image_shape, self.inputs.split.classes
+        uncalibrated = Cutoff(0.0, "nothing")
+        return Predictor(
+            model, detector, classes, shape, self.inputs.format, self.task.mirror, uncalibrated
+        )
+
+    def _train_labels_only(self, task: Task, out: Path | None) -> Model:
+        """What `--method supervised` gives in as many steps."""
+        log.info("Training on the labels alone.")
+        stages = planning.planned_stages(replace(self.config, batch_scale=1.0), Supervised(), task)
+        name = "labels-only" if task is self.every_label else "labels-only-held-out"
+        trainer = Trainer(
+            task, stages, self.steps, out and out / name, self.config.checkpoint_seconds
+        )
+        return trainer.train().model
+
+    def _compare(
+        self, test: Scored | None, held_out: float | None, out: Path | None
+    ) -> Comparison | None:
+        ours = None if test is None else measure(test)
+        if test is not None and ours is not None and ours["accuracy"] is not None:
+            rival = self._predictor(self._train_labels_only(self.every_label, out), Softmax())
+            theirs = measure(rival.score(test.images))
+            return Comparison(
+                on="test images",
+                count=int(np.isin(np.asarray(test.images.labels), test.classes).sum()),
+                with_pool=ours["accuracy"],
+                labels_only=theirs["accuracy"],
+                labels_only_auroc=theirs["auroc"],
+            )
+        if held_out is None:
+            log.warning("compare=true needs test images or held-out labels; this run has neither.")
+            return None
+        rival = self._predictor(self._train_labels_only(self.task, out), Softmax())
+        guesses = rival.score(self.inputs.labeled).logits[self.task.held_out].argmax(axis=1)
+        accuracy = float(np.mean(guesses == self.task.held_out_labels))
+        return Comparison(
+            on="held-out labels", count=len(guesses), with_pool=held_out, labels_only=accuracy
+        )
+
+
+def _hold_out(task: Task, counts: np.ndarray) -> Task:
+    """Hide `counts[k]` random labeled images of each class k in the pool."""
+    rng = np.random.default_rng(task.seed)
+    drawn = [rng.permutation(np.flatnonzero(task.labels == k))[:n] for k, n in enumerate(counts)]
+    rows = np.sort(np.concatenate(drawn))
+    labels = task.labels.copy()
+    labels[rows] = -1
+    return replace(task, labels=labels, held_out=rows, held_out_labels=task.labels[rows])

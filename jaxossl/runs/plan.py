@@ -1,0 +1,136 @@
+"""Fills in what a config leaves open, from the data and the hardware."""
+
+import dataclasses
+import math
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from jaxossl import runtime
+from jaxossl.augment import symmetry
+from jaxossl.data import ImageFormat, ImageSet, Split
+from jaxossl.data.source import concatenate
+from jaxossl.errors import InputError
+from jaxossl.methods import Method, Stage, Task, optimizers
+from jaxossl.models.backbones import is_pretrained
+from jaxossl.runs.config import Config
+from jaxossl.training import schedule
+from jaxossl.training.timing import steps_within
+
+PHOTO_BACKBONE, EMBEDDINGS = "facebook/dinov2-small", "embeddings"
+FROZEN_METHODS = ("sieve", "supervised")
+PHOTO_SIDE = 96  # larger images are photos
+SMALLEST_SIDE, LARGEST_SIDE = 8, 1024
+CPU_BATCH = 256  # images a step; for one budget of images, more and smaller steps learn more
+GPU_STEPS = 10_000
+EPOCHS = 300  # more passes than this over a small data set gain nothing
+
+
+def choose_network(config: Config, split: Split) -> Config:
+    """Settle `backbone`, `frozen` and, unless the backbone has its own, `image_size`."""
+    can_freeze = config.method in FROZEN_METHODS
+    if split.labeled.embedding_width is not None:
+        if not can_freeze or config.backbone not in (None, EMBEDDINGS) or config.frozen is False:
+            raise InputError(
+                "Embeddings need no backbone, and suit only the methods sieve and supervised. "
+                "Leave out --backbone and --method, or give images."
+            )
+        return replace(config, backbone=EMBEDDINGS, frozen=True)
+
+    size = config.image_size or (config.protocol and config.protocol.image_size)
+    if size and not SMALLEST_SIDE <= size <= LARGEST_SIDE:
+        raise InputError(f"image_size is {size}. Give {SMALLEST_SIDE} to {LARGEST_SIDE}.")
+    seen = size or native_format(split).size
+    backbone, frozen = config.backbone, config.frozen
+    if backbone is None and (frozen or (seen > PHOTO_SIDE and can_freeze)):
+        backbone, frozen = PHOTO_BACKBONE, frozen is not False
+    backbone = backbone or ("small" if runtime.on_cpu() or seen <= 16 else "wrn-28-2")
+    if not is_pretrained(backbone):
+        size = size or int(np.clip(seen, SMALLEST_SIDE, 64 if runtime.on_cpu() else PHOTO_SIDE))
+    elif frozen is None:
+        asks_to_train = config.steps or config.images
+        frozen = can_freeze and runtime.on_cpu() and not asks_to_train
+    if frozen and not (can_freeze and is_pretrained(backbone)):
+        raise InputError(
+            f"frozen=true needs a pretrained backbone and the method sieve or supervised, not "
+            f"{backbone} and {config.method}. Change them, or leave out frozen."
+        )
+    return replace(config, backbone=backbone, frozen=bool(frozen), image_size=size)
+
+
+def native_format(split: Split) -> ImageFormat:
+    """The labeled images' size, in colour if they or the pool's are."""
+    labeled = split.labeled.native_format()
+    both = concatenate([split.labeled, split.pool]).native_format()
+    return replace(labeled, channels=max(labeled.channels, both.channels))
+
+
+def choose_symmetry(
+    config: Config, labeled: ImageSet, labels: np.ndarray, pool: ImageSet
+) -> Config:
+    def sample(count: int) -> slice:
+        return slice(None, None, max(1, math.ceil(count / symmetry.SAMPLE)))
+
+    few = sample(len(labeled))
+    images = np.concatenate([labeled.images[few], pool.images[sample(len(pool))]])
+    mirror, turns = config.mirror, config.turns
+    if mirror is None:
+        mirror = symmetry.may_mirror(images, labeled.images[few], labels[few])
+    return replace(
+        config, mirror=mirror, turns=symmetry.has_upright(images) if turns is None else turns
+    )
+
+
+def choose_schedule(config: Config, method: Method, task: Task, began: float) -> Config:
+    """Settle `optimizer`, `batch_scale` and `steps`. `began` is when `minutes` started to count."""
+    optimizer = config.optimizer or ("fine-tune" if task.pretrained else "method")
+    scale = config.batch_scale
+    if scale is None:
+        size = schedule.images_per_step(method.stages(task))
+        halvings = max(0, round(math.log2(size / CPU_BATCH)))
+        scale = 0.5**halvings if runtime.on_cpu() and config.steps != "paper" else 1.0
+    config = replace(config, optimizer=optimizer, batch_scale=scale)
+    stages = planned_stages(config, method, task)
+    per_step = schedule.images_per_step(stages)
+
+    if isinstance(config.steps, int):
+        steps = config.steps
+    elif config.minutes is not None:
+        steps = steps_within(60 * config.minutes - (time.monotonic() - began), task, stages)
+    elif config.images is not None:
+        steps = max(len(stages), round(config.images / per_step))
+    elif config.steps == "paper" or (config.protocol and not runtime.on_cpu()):
+        steps = method.paper_steps
+    else:
+        images = method.cpu_images if runtime.on_cpu() else GPU_STEPS * per_step
+        images = min(images, max(EPOCHS * task.size, method.cpu_images / 8))
+        if task.pretrained:
+            images /= 50 if runtime.on_cpu() else 10
+        steps = max(sum(stage.floor for stage in stages), int(round(images / per_step, -1)))
+    schedule.stage_steps(stages, steps)
+    return replace(config, steps=steps)
+
+
+def planned_stages(config: Config, method: Method, task: Task) -> list[Stage]:
+    """The method's stages, with the run's batch scale and choice of optimiser."""
+    scale = config.batch_scale or 1.0
+    replacements = {
+        "muon": optimizers.muon(),
+        "sgd": optimizers.sgd(),
+        "fine-tune": optimizers.fine_tuning(config.fine_tune_rate),
+    }
+
+    def planned(stage: Stage) -> Stage:
+        streams = tuple(replace(s, size=max(2, round(s.size * scale))) for s in stage.streams)
+        optimizer = replacements.get(config.optimizer or "method", stage.optimizer)
+        if config.optimizer == "fine-tune" and stage.backbone is not None:
+            optimizer = stage.optimizer  # this stage's own backbone is not pretrained
+        return replace(stage, streams=streams, optimizer=optimizer)
+
+    return [planned(stage) for stage in method.stages(task)]
+
+
+def chosen_keys(asked: Config, plan: Config) -> list[str]:
+    names = (field.name for field in dataclasses.fields(Config))
+    return [name for name in names if getattr(asked, name) != getattr(plan, name)]

@@ -1,0 +1,21 @@
+"""Unknown scores and cutoffs, as plain functions over logits or over any callable."""
+
+from jaxossl.scores.confidence import doubt, energy, margin, top_probability
+from jaxossl.scores.cutoff import calibrated_cutoff
+from jaxossl.scores.otsu import otsu
+from jaxossl.scores.perturbation import confidence_variance, fixed_views, instability, mean_margin
+from jaxossl.scores.share import estimate_share
+
+__all__ = [
+    "calibrated_cutoff",
+    "confidence_variance",
+    "doubt",
+    "energy",
+    "estimate_share",
+    "fixed_views",
+    "instability",
+    "margin",
+    "mean_margin",
+    "otsu",
+    "top_probability",
+]
