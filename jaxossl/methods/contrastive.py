@@ -47,7 +47,7 @@ def simclr_stage(
     optimizer: Optimizer,
     backbone: nn.Module | None = None,
 ) -> Stage:
-    """NT-Xent on the head "projection", over labeled and pool images alike. It keeps live weights."""
+    """NT-Xent on the head "projection", over labeled and pool images alike."""
 
     def loss(net: Net, batch: Batch, memory: Memory) -> tuple[Terms, Memory]:
         first, second = (out["projection"] for out in net(batch["first"], batch["second"]))
