@@ -14,6 +14,7 @@ from jaxossl.methods.base import FEWEST_HELD_OUT
 from jaxossl.methods.supervised import Supervised
 from jaxossl.models.backbones import build_backbone
 from jaxossl.models.network import Model
+from jaxossl.models.portable import check_storable
 from jaxossl.predictor import Predictor
 from jaxossl.runs import plan as planning
 from jaxossl.runs.inputs import Inputs, Outcome
@@ -23,6 +24,7 @@ from jaxossl.scores.pool_cutoff import pool_cutoff
 from jaxossl.scores.share import estimate_share
 from jaxossl.training.table import image_table
 from jaxossl.training.trainer import Trainer
+from jaxossl.training.weights import network_of
 
 log = logging.getLogger("jaxossl")
 
@@ -52,6 +54,8 @@ class TrainingJob:
         )
         counts = self.method.hold_out(np.bincount(inputs.labels), config.protocol is not None)
         self.task = _hold_out(self.every_label, counts)
+        last = self.method.stages(self.task)[-1]
+        check_storable(network_of(last, self.task), self.task.image_shape)
         self.config = planning.choose_schedule(config, self.method, self.task, began)
         self.steps = int(self.config.steps or 0)
 
