@@ -17,6 +17,21 @@ METHODS = {
     "paf": ("paf.Paf", "Perturbation-aware filtering (Han and Jiang, 2026)"),
     "wad": ("wad.Wad", "Weight-aware distillation from a contrastive teacher (Du et al., 2023)"),
     "supervised": ("supervised.Supervised", "The labeled images alone"),
+    "pseudolabel": ("pseudolabel.PseudoLabel", "Confident guesses as targets (Lee, 2013)"),
+    "fixmatch": ("fixmatch.FixMatch", "A weak view labels a strong one (Sohn et al., 2020)"),
+    "uda": ("uda.Uda", "A weak view gives a strong one a soft target (Xie et al., 2020)"),
+    "uasd": ("uasd.Uasd", "Distillation from averaged predictions (Chen et al., 2020)"),
+    "ds3l": ("ds3l.Ds3l", "Consistency under learned weights (Guo et al., 2020)"),
+    "ccssl": ("ccssl.Ccssl", "FixMatch with a class-aware contrastive loss (Yang et al., 2022)"),
+    "t2t": ("t2t.T2t", "UDA behind an image-to-class matching head (Huang et al., 2021)"),
+    "t2t-no-pretrain": ("t2t.T2tNoPretrain", "T2T without its first stage"),
+    "orca": ("orca.Orca", "Extra outputs that cluster the novel classes (Cao et al., 2022)"),
+    "orca-no-pretrain": ("orca.OrcaNoPretrain", "ORCA without SimCLR, all layers trained"),
+    "openmatch": ("openmatch.OpenMatch", "FixMatch behind one-vs-all heads (Saito et al., 2021)"),
+    "iomatch": ("iomatch.IoMatch", "Soft targets with one unknown class (Li et al., 2023)"),
+    "openldn": ("openldn.OpenLdn", "Discovers novel classes, then UDA (Rizve et al., 2022)"),
+    "opencos": ("opencos.OpenCos", "FixMatch behind SimCLR's prototypes (Park et al., 2021)"),
+    "csi": ("csi.Csi", "Pseudo-Label behind CSI's novelty score (Tack et al., 2020)"),
 }
 
 

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 Logits = Float[Array, "batch classes"]
 PerImage = Float[Array, " batch"]
@@ -31,3 +31,42 @@ def sharpened_divergence(teacher: Logits, student: Logits, temperature: float) -
 def ramp(progress: Array, length: float) -> Array:
     """Rises linearly from 0 to 1 over the first `length` of the stage."""
     return jnp.minimum(1.0, progress / length) if length > 0 else jnp.ones(())
+
+
+def gaussian_ramp(progress: Array, length: float) -> Array:
+    """Rises from e⁻⁵ to 1 over the first `length` of the stage (Laine and Aila, 2017)."""
+    return jnp.exp(-5 * (1 - ramp(progress, length)) ** 2)
+
+
+def kept_mean(values: PerImage, kept: PerImage) -> Array:
+    """The mean over the kept rows. `(kept * values).mean()` is smaller by the share kept."""
+    return (kept * values).sum() / jnp.maximum(1, kept.sum())
+
+
+def pseudo_label(teacher: Logits, student: Logits, threshold: float) -> PerImage:
+    """FixMatch's term: cross-entropy against the teacher's top class, where it is confident."""
+    return confident(teacher, threshold) * cross_entropy(student, teacher.argmax(axis=-1))
+
+
+def binary_entropy(log_odds: Array) -> Array:
+    """The entropy of each σ(log_odds)."""
+    return optax.sigmoid_binary_cross_entropy(log_odds, jax.nn.sigmoid(log_odds))
+
+
+def entropy_of_mean(logits: Logits) -> Array:
+    """The entropy of the batch's mean prediction. It is greatest when all outputs get used."""
+    log_mean = jax.nn.logsumexp(jax.nn.log_softmax(logits), axis=0) - jnp.log(len(logits))
+    return -(jnp.exp(log_mean) * log_mean).sum()
+
+
+def one_vs_all(inlier_log_odds: Logits, labels: Int[Array, " batch"]) -> PerImage:
+    """The true class's detector should accept, and the most mistaken other one should reject."""
+    is_true = jax.nn.one_hot(labels, inlier_log_odds.shape[-1], dtype=bool)
+    true = jnp.where(is_true, inlier_log_odds, 0).sum(axis=-1)
+    hardest = jnp.where(is_true, -jnp.inf, inlier_log_odds).max(axis=-1)
+    return jax.nn.softplus(-true) + jax.nn.softplus(hardest)
+
+
+def draw_among(key: Array, allowed: Bool[Array, "batch choices"]) -> Int[Array, " batch"]:
+    """For each row, one of its allowed columns, all equally likely."""
+    return jnp.where(allowed, jax.random.uniform(key, allowed.shape), -1).argmax(axis=-1)

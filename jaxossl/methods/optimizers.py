@@ -123,3 +123,17 @@ def orthogonalise(matrices: Float[Array, "batch rows columns"]) -> Array:
         gram = x.mT @ x
         x = 3.4445 * x + x @ (-4.7750 * gram + 2.0315 * gram @ gram)
     return x.astype(matrices.dtype)
+
+
+def stepped(factor: float, at: tuple[float, ...]) -> Schedule:
+    """Multiplies the rate by `factor` at each of these points of the stage."""
+    return lambda progress: factor ** (progress >= jnp.asarray(at)).sum()
+
+
+def lars(rate: float, weight_decay: float = 1e-6) -> Optimizer:
+    """SimCLR's optimiser: a warm-up over the first hundredth, then a cosine down to zero."""
+
+    def schedule(progress: Array) -> Array:
+        return jnp.minimum(0.1 + 0.9 * progress / 0.01, annealed(progress))
+
+    return lambda steps: optax.lars(rate_at(rate, schedule, steps), weight_decay)

@@ -1,0 +1,122 @@
+"""OpenCoS (Park et al., 2021, arXiv:2107.08943), in its FixMatch form.
+
+SimCLR's projections split the pool once. Images near a class prototype go to FixMatch, and the
+surest of them count as labeled. The rest get soft labels, and BatchNorm layers of their own.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from scipy.special import log_softmax, softmax
+
+from jaxossl import augment
+from jaxossl.frozen.classifier import regress
+from jaxossl.methods import losses, optimizers
+from jaxossl.methods.base import Method, Verdict
+from jaxossl.methods.contrastive import simclr_stage
+from jaxossl.methods.promotion import promote
+from jaxossl.methods.rounds import Round, Task
+from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
+from jaxossl.models.heads import Linear
+from jaxossl.models.network import Variables
+from jaxossl.scores.prototypes import PrototypeDistance
+from jaxossl.settings import Fraction, Positive
+
+PRETRAINING_STEPS, STEPS = 49_000, 50_000  # SimCLR has 1,000 epochs of CIFAR
+PENALTY = 1e-4  # of the logistic regression that chooses which images count as labeled
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpenCos(Method):
+    """Defaults follow the authors' documented commands.
+
+    Attributes:
+        spread: The pool is split this many standard deviations under the labeled images' score.
+        temperature, soft_label_weight: Of the soft labels of the images that are left out.
+        promoted: The share of the kept images that count as labeled.
+    """
+
+    paper_steps = PRETRAINING_STEPS + STEPS
+
+    batch_size: int = 64
+    unlabeled_batch_size: int = 448
+    pretrain_batch_size: int = 1024
+    rate: float = 0.03
+    threshold: Fraction = 0.95
+    spread: float = 2.0
+    temperature: Positive = 0.1
+    soft_label_weight: float = 0.5
+    promoted: Fraction = 0.1
+
+    def stages(self, task: Task) -> list[Stage]:
+        simclr = simclr_stage(
+            share=PRETRAINING_STEPS,
+            batch_size=self.pretrain_batch_size,
+            view=augment.contrastive,
+            optimizer=optimizers.lars(1.5),
+        )
+        size, views = self.unlabeled_batch_size, {"weak": augment.weak, "strong": augment.strong}
+        fine_tuning = Stage(
+            name="fine-tuning",
+            share=STEPS,
+            streams=(
+                Stream("labeled", self.batch_size, {"labeled": augment.weak}),
+                Stream("kept", size, views),
+                Stream("left out", size, {"left out": augment.weak}),
+            ),
+            heads={"logits": Linear(task.classes)},
+            loss=self.loss,
+            optimizer=optimizers.sgd(self.rate, weight_decay=0),
+            start=_add_auxiliary_batch_norm,
+            begin=self.split_pool,
+        )
+        return [simclr, fine_tuning]
+
+    def split_pool(self, run: Round) -> None:
+        task, encoder = run.task, run.finished["pretraining"]
+        labeled, pool = (run.scan(rows, model=encoder) for rows in (task.labeled, run.sample))
+        labels = task.labels[task.labeled]
+        means = [labeled["projection"][labels == k].mean(axis=0) for k in range(task.classes)]
+        run.archive["prototypes"] = np.stack(means)
+        detector = self.detector(run)
+        known, cosines = (np.asarray(detector.cosines(x["projection"])) for x in (labeled, pool))
+        scores = known.max(axis=1)
+        kept = cosines.max(axis=1) > scores.mean() - self.spread * scores.std()
+        run.memory["kept"] = task.spread(run.sample, kept)
+        run.memory["left out"] = task.spread(run.sample, ~kept)
+        run.memory["soft labels"] = task.spread(run.sample, softmax(cosines / self.temperature, 1))
+
+        kernel, bias = regress(labeled["features"], labels, 1 / (PENALTY * len(labels)))
+        log_p = log_softmax(pool["features"][kept].astype(float) @ kernel + bias, axis=1)
+        surest = np.argsort(-log_p.max(axis=1), kind="stable")[: int(self.promoted * kept.sum())]
+        promote(run, run.sample[kept][surest], log_p[surest].argmax(axis=1), balanced=True)
+
+    def loss(self, net: Net, batch: Batch, memory: Memory) -> tuple[Terms, Memory]:
+        labeled, weak, strong = net(batch["labeled"], batch["weak"], batch["strong"])
+        pseudo = losses.pseudo_label(weak["logits"], strong["logits"], self.threshold)
+        # No prediction uses the auxiliary layers, so they need no running statistics.
+        params = flatten_dict(net.params) | flatten_dict(net.params["auxiliary"])
+        [left_out] = replace(net, params=unflatten_dict(params))(batch["left out"], update=False)
+        targets = memory["soft labels"][batch.rows["left out"]]
+        soft = losses.soft_cross_entropy(left_out["logits"], targets)
+        return {
+            "supervised": losses.cross_entropy(labeled["logits"], batch.labels["labeled"]).mean(),
+            "pseudo_label": (batch.drawn["weak"] * pseudo).mean(),
+            "soft_label": self.soft_label_weight * (batch.drawn["left out"] * soft).mean(),
+        }, memory
+
+    def detector(self, run: Round) -> PrototypeDistance:
+        return PrototypeDistance(run.finished["pretraining"], run.archive["prototypes"])
+
+    def finish(self, run: Round) -> Verdict:
+        return Verdict(detector=self.detector(run))
+
+
+def _add_auxiliary_batch_norm(variables: Variables, run: Round) -> Variables:
+    """A second scale and bias for every layer that keeps batch statistics."""
+    layers = {path[:-1] for path in flatten_dict(variables.get("batch_stats", {}))}
+    copies = {
+        path: x for path, x in flatten_dict(variables["params"]).items() if path[:-1] in layers
+    }
+    return {**variables, "params": {**variables["params"], "auxiliary": unflatten_dict(copies)}}
