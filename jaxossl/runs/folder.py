@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import json
+import logging
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,13 @@ import yaml
 from jaxossl.errors import InputError
 from jaxossl.paths import replacing
 from jaxossl.runs.config import RECORD, Config, read_yaml
+from jaxossl.training.checkpoints import CHECKPOINTS, saved_steps
+from jaxossl.training.history import HISTORY, TENSORBOARD
 
+log = logging.getLogger("jaxossl")
 FORMAT = 1
 CONFIG, MODEL, METRICS, SPLIT = "config.yaml", "model.safetensors", "metrics.json", "split.json"
+LOCK = ".lock"
 PACKAGES = ("jaxossl", "jax", "flax", "optax", "numpy")
 FREE_TO_CHANGE = ("checkpoint_seconds",)  # these have no bearing on the result
 
@@ -28,32 +34,43 @@ def read_record(folder: Path) -> dict[str, Any]:
     about = record.get(RECORD)
     if not isinstance(about, dict) or not isinstance(about.get("format"), int):
         raise InputError(f"{folder} is not a jaxossl run: it has no {CONFIG} written by one.")
-    if about["format"] > FORMAT:
-        raise InputError(
-            f"{folder} has format {about['format']}, but this jaxossl reads up to {FORMAT}. "
-            "Upgrade jaxossl."
-        )
+    check_format(folder, about["format"])
     return record
+
+
+def check_format(folder: Path, format: int) -> None:
+    if format > FORMAT:
+        raise InputError(
+            f"{folder} has format {format}, but this jaxossl reads up to {FORMAT}. Upgrade jaxossl."
+        )
+
+
+def refuse_foreign(folder: Path, marker: str) -> None:
+    """Refuse an --out that holds visible files, unless the file `marker` is among them."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--out {folder} is a file. Give a new or empty folder.")
+    visible = [path.name for path in folder.glob("*") if not path.name.startswith(".")]
+    if visible and not (folder / marker).exists():
+        raise InputError(
+            f"--out {folder} holds something else ({visible[0]}). Give a new or empty folder."
+        )
 
 
 def existing_record(folder: Path) -> dict[str, Any] | None:
     """The record of the run in `folder`, or None if a new run may start there."""
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"--out {folder} is a file. Give a new or empty folder.")
-    visible = [path.name for path in folder.glob("*") if not path.name.startswith(".")]
-    if visible and CONFIG not in visible:
-        raise InputError(
-            f"--out {folder} holds something else ({visible[0]}). Give a new or empty folder."
-        )
-    return read_record(folder) if visible else None
+    refuse_foreign(folder, CONFIG)
+    return read_record(folder) if (folder / CONFIG).exists() else None
 
 
 @contextlib.contextmanager
 def claim(folder: Path) -> Iterator[None]:
-    """Create `folder` and hold it against other processes. The lock dies with the process."""
+    """Create `folder` and hold it against other processes. The lock dies with the process.
+
+    A new folder that is left empty is removed again.
+    """
     import filelock
 
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    lock, is_new = filelock.FileLock(folder / LOCK, blocking=False), not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -62,11 +79,26 @@ def claim(folder: Path) -> Iterator[None]:
             f"Another process is running in {folder}. Wait for it, or give another --out."
         ) from error
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error}. Give another --out.") from error
+        raise InputError(
+            f"Cannot write in {folder}: {error.strerror}. Give another --out."
+        ) from error
     try:
+        for left_by_a_kill in folder.glob(".partial-*"):
+            left_by_a_kill.unlink()
         yield
     finally:
+        if is_new and {path.name for path in folder.glob("*")} <= {LOCK}:
+            shutil.rmtree(folder, ignore_errors=True)
         lock.release()
+
+
+def withdraw(folder: Path) -> None:
+    """Take back a new run that failed before its first checkpoint, so that it blocks nothing."""
+    if not saved_steps(folder / CHECKPOINTS):
+        for name in (CHECKPOINTS, TENSORBOARD):
+            shutil.rmtree(folder / name, ignore_errors=True)
+        for name in (HISTORY, SPLIT, CONFIG):
+            (folder / name).unlink(missing_ok=True)
 
 
 def as_mapping(config: Config) -> dict[str, Any]:
@@ -77,28 +109,42 @@ def as_mapping(config: Config) -> dict[str, Any]:
 
 
 def write_record(folder: Path, values: Mapping[str, Any], **about: Any) -> None:
-    versions = {name: importlib.metadata.version(name) for name in PACKAGES}
-    record = {**values, RECORD: {"format": FORMAT, "versions": versions, **about}}
+    record = {**values, RECORD: {"format": FORMAT, "versions": _versions(), **about}}
     with replacing(folder / CONFIG) as partial:
-        partial.write_text(yaml.safe_dump(record, sort_keys=False), "utf-8")
+        partial.write_text(yaml.safe_dump(record, sort_keys=False, allow_unicode=True), "utf-8")
 
 
-def resumed_plan(folder: Path, record: Mapping[str, Any], config: Config) -> Config:
-    """`config` with the choices that the run in `folder` made, unless they ask different things."""
-    chosen = {key: record[key] for key in record[RECORD].get("chosen", ())}
-    chosen = {
-        key: value for key, value in chosen.items() if getattr(config, key) in (None, "paper")
-    }
-    plan = dataclasses.replace(config, **chosen)
-    stored, asked = _flat(record), _flat(as_mapping(plan))
-    for key, value in asked.items():
+def warn_of_other_versions(folder: Path, record: Mapping[str, Any]) -> None:
+    then = record[RECORD]["versions"]
+    if changed := [
+        f"{name} {then[name]}" for name, now in _versions().items() if then[name] != now
+    ]:
+        log.warning(
+            f"{folder} was begun with {', '.join(changed)}. With other versions, the result may "
+            "differ from an unbroken run's."
+        )
+
+
+def earlier_choices(folder: Path, record: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """What the run in `folder` chose where `config` is open. A different request is refused."""
+    about = record[RECORD]
+    is_open = {key: getattr(config, key) is None for key in about.get("chosen", ())}
+    if about.get("paper_schedule"):
+        is_open["steps"] = config.steps == "paper"
+    chosen = {key: record.get(key) for key in is_open if is_open[key]}
+    stored = _flat(record)
+    for key, value in _flat(as_mapping(dataclasses.replace(config, **chosen))).items():
         if key not in FREE_TO_CHANGE and stored.get(key) != value:
             now = "leaves it open" if value is None else f"has {value!r}"
             raise InputError(
                 f"{folder} holds a run with {key}={stored.get(key)!r}, but this command {now}. "
                 "Repeat the first command to resume that run, or give another --out."
             )
-    return plan
+    return chosen
+
+
+def _versions() -> dict[str, str]:
+    return {name: importlib.metadata.version(name) for name in PACKAGES}
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

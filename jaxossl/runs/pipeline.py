@@ -1,26 +1,31 @@
 """One run, from checking its input to writing its results."""
 
 import contextlib
-import json
 import logging
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxossl import runtime, storage
+import jax
+
+from jaxossl import hosts, runtime, storage
 from jaxossl.data import Split, protocol_split, save_split, user_split
 from jaxossl.errors import InputError
 from jaxossl.evaluation.results import write_results
+from jaxossl.evaluation.stored import read_json
 from jaxossl.predictor import Predictor
 from jaxossl.runs import folder as run_folder
 from jaxossl.runs import plan as planning
 from jaxossl.runs.config import RECORD, Config
 from jaxossl.runs.from_features import FrozenJob
 from jaxossl.runs.from_pixels import TrainingJob
-from jaxossl.runs.inputs import load_inputs
+from jaxossl.runs.inputs import Inputs, Outcome, load_inputs
 from jaxossl.runs.models import load_predictor, save_predictor
+from jaxossl.training.stopping import explaining_sigterm
 
 log = logging.getLogger("jaxossl")
+Job = FrozenJob | TrainingJob
 
 
 def open_split(
@@ -51,50 +56,93 @@ def run(
     `sources` are those of `open_split`.
     """
     began = began or time.monotonic()
-    runtime.prepare()
-    if out is not None:
-        run_folder.existing_record(out)  # before a download, and before the folder is created
-    split = open_split(config, **sources)
-    with contextlib.ExitStack() as stack:
-        record = None
-        if out is not None:
-            if runtime.is_writer():
-                stack.enter_context(run_folder.claim(out))
-            record = run_folder.existing_record(out)
-        plan = run_folder.resumed_plan(out, record, config) if out and record else config
-        inputs = load_inputs(planning.choose_network(plan, split), split)
-        if out and record:
-            _check_same_data(out, record[RECORD]["split"], inputs.digests)
-            if (out / run_folder.METRICS).exists():
-                log.info("%s is finished already.", out)
-                return load_predictor(out), json.loads((out / run_folder.METRICS).read_bytes())
-
-        job = FrozenJob(inputs) if inputs.config.frozen else TrainingJob(inputs, began)
-        log.info(inputs.describe())
-        log.info(job.describe())
-        if out is not None and runtime.is_writer():
-            if record is None:
-                chosen = planning.chosen_keys(config, job.config)
-                values = run_folder.as_mapping(job.config)
-                run_folder.write_record(out, values, split=inputs.digests, chosen=chosen)
-            save_split(split, out / run_folder.SPLIT)
-        outcome = job.run(out)
-        for note in outcome.notes:
-            log.info(note)
+    with explaining_sigterm(), contextlib.ExitStack() as stack:
+        hosts.connect()
+        runtime.prepare()
         if out is None:
-            return outcome.predictor, None
-        if runtime.is_writer():
-            save_predictor(outcome.predictor, out)
-            for name, value in outcome.files.items():
-                storage.save(value, out / name)
-        findings = inputs.findings(outcome)
-        return outcome.predictor, write_results(out, findings) if runtime.is_writer() else None
+            return _train(_plan(_load(config, sources), began), None).predictor, None
+
+        chosen = hosts.from_writer(lambda: _enter(stack, out, config))
+        inputs = _load(replace(config, **chosen or {}), sources)
+        if chosen is not None and hosts.from_writer(lambda: _is_finished(out, inputs)):
+            log.info("%s is finished already.", out)
+            metrics = read_json(out / run_folder.METRICS) if runtime.is_writer() else None
+            return hosts.from_writer(lambda: load_predictor(out)), metrics
+
+        job = _plan(inputs, began)
+        try:
+            if chosen is None:
+                hosts.write_in(out, lambda: _write_record(out, config, job))
+            hosts.write_in(out, lambda: save_split(inputs.split, out / run_folder.SPLIT))
+            outcome = _train(job, out)
+        except Exception:
+            if chosen is None and runtime.is_writer():
+                run_folder.withdraw(out)
+            raise
+        metrics = hosts.write_in(out, lambda: _write_outcome(out, inputs, outcome))
+        return outcome.predictor, metrics if runtime.is_writer() else None
 
 
-def _check_same_data(out: Path, stored: dict[str, Any], found: dict[str, Any]) -> None:
-    for part, digest in found.items():
-        if stored[part] != digest:
+def _enter(stack: contextlib.ExitStack, out: Path, config: Config) -> dict[str, Any] | None:
+    """Lock `out`. Returns the choices of the run there, or None if this is a new run."""
+    run_folder.existing_record(out)  # someone else's folder gets not even a lock file
+    stack.enter_context(run_folder.claim(out))
+    record = run_folder.existing_record(out)
+    return record and run_folder.earlier_choices(out, record, config)
+
+
+def _load(config: Config, sources: dict[str, Any]) -> Inputs:
+    split = open_split(config, **sources)
+    inputs = load_inputs(planning.choose_network(config, split), split)
+    if jax.process_count() > 1:
+        request = repr((inputs.config, inputs.digests))
+        if any(hosts.anyone(hosts.from_writer(lambda: request) != request)):
+            raise InputError("The hosts have different data or settings. Give them all the same.")
+    return inputs
+
+
+def _is_finished(out: Path, inputs: Inputs) -> bool:
+    """Whether the run in `out` is finished. A run on other data is refused."""
+    record = run_folder.read_record(out)
+    for part, digest in inputs.digests.items():
+        if record[RECORD].get("split", {}).get(part) != digest:
             raise InputError(
                 f"{out} holds a run on other data: the {part} images or their labels differ. "
                 "Give the same data to resume it, or another --out."
             )
+    if (out / run_folder.METRICS).exists():
+        return True
+    run_folder.warn_of_other_versions(out, record)
+    return False
+
+
+def _plan(inputs: Inputs, began: float) -> Job:
+    job = FrozenJob(inputs) if inputs.config.frozen else TrainingJob(inputs, began)
+    log.info(inputs.describe())
+    log.info(job.describe())
+    return job
+
+
+def _train(job: Job, out: Path | None) -> Outcome:
+    outcome = job.run(out)
+    for note in outcome.notes:
+        log.info(note)
+    return outcome
+
+
+def _write_record(out: Path, asked: Config, job: Job) -> None:
+    run_folder.write_record(
+        out,
+        run_folder.as_mapping(job.config),
+        devices=runtime.describe_devices(),
+        split=job.inputs.digests,
+        chosen=planning.chosen_keys(asked, job.config),
+        paper_schedule=asked.steps == "paper",
+    )
+
+
+def _write_outcome(out: Path, inputs: Inputs, outcome: Outcome) -> dict[str, Any]:
+    save_predictor(outcome.predictor, out)
+    for name, value in outcome.files.items():
+        storage.save(value, out / name)
+    return write_results(out, inputs.findings(outcome))

@@ -1,11 +1,16 @@
-"""A scheduler's SIGTERM, or Ctrl-C, becomes a request that the trainer answers by saving."""
+"""SIGTERM ends a run at once, unless there are steps to save: then it is a request to save them."""
 
 import contextlib
+import logging
+import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn
 
 from jaxossl.errors import RunError
+
+log = logging.getLogger("jaxossl")
 
 
 class StoppedError(RunError):
@@ -14,13 +19,37 @@ class StoppedError(RunError):
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Yield a function that tells whether a signal has come."""
-    asked = threading.Event()
+    """Yield a function that tells whether SIGTERM or Ctrl-C has come.
+
+    A signal that the block does not answer with an exception is passed on when it ends.
+    """
+    received: list[int] = []
+    with _handling((signal.SIGTERM, signal.SIGINT), lambda number, _: received.append(number)):
+        yield lambda: bool(received)
+    if received:
+        signal.raise_signal(received[0])
+
+
+@contextlib.contextmanager
+def explaining_sigterm() -> Iterator[None]:
+    """Where SIGTERM would end the process without a word, say what to do next."""
+
+    def leave(*_: Any) -> NoReturn:
+        log.error("Error: Stopped, with no steps left to save. The same command resumes the work.")
+        # An exception could be swallowed wherever it lands, and every write survives a kill.
+        os._exit(1)
+
+    unhandled = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    with _handling([signal.SIGTERM] if unhandled else [], leave):
+        yield
+
+
+@contextlib.contextmanager
+def _handling(signals: Iterable[int], handler: Callable[..., Any]) -> Iterator[None]:
     on_main_thread = threading.current_thread() is threading.main_thread()
-    signals = (signal.SIGTERM, signal.SIGINT) if on_main_thread else ()
-    before = {number: signal.signal(number, lambda *_: asked.set()) for number in signals}
+    before = {number: signal.signal(number, handler) for number in signals if on_main_thread}
     try:
-        yield asked.is_set
+        yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for number, previous in before.items():
+            signal.signal(number, previous)

@@ -14,14 +14,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxossl import runtime
+from jaxossl import hosts, runtime
 from jaxossl.errors import RunError
 from jaxossl.methods.rounds import Round, Task
 from jaxossl.methods.stage import Memory, Stage, Terms
 from jaxossl.models.network import Model
 from jaxossl.training import schedule
-from jaxossl.training.checkpoints import Checkpoints
-from jaxossl.training.history import History
+from jaxossl.training.checkpoints import CHECKPOINTS, Checkpoints
+from jaxossl.training.history import History, Tally
 from jaxossl.training.progress import Meter
 from jaxossl.training.step import Learner, State, compile_chunk
 from jaxossl.training.stopping import StoppedError, stop_requests
@@ -55,10 +55,11 @@ class Trainer:
         self.lengths = schedule.stage_steps(stages, steps)
         self.learners = [Learner(stage, network_of(stage, task), task.mirror) for stage in stages]
         self.chunk_steps = chunk_steps
-        self.checkpoints = folder and Checkpoints(folder / "checkpoints", checkpoint_seconds)
+        self.checkpoints = folder and Checkpoints(folder / CHECKPOINTS, checkpoint_seconds)
         self.finished: dict[str, Model] = {}
         self.archive: dict[str, Any] = {}
         self.number = 0  # of the current stage
+        self._tally = Tally()
         self._began = time.monotonic()
 
     @property
@@ -71,19 +72,20 @@ class Trainer:
         state = self._resume()
         done = 0 if state is None else self._run_step(int(state.step))
         with contextlib.ExitStack() as stack:
-            stop = stack.enter_context(stop_requests())
             meter = Meter(sum(self.lengths), self._images(len(self.stages), 0))
             stack.callback(meter.close)
             history = None
-            if self.folder is not None and runtime.is_writer():
+            if self.folder is not None:
                 history = stack.enter_context(contextlib.closing(History(self.folder, done)))
             while True:
-                state = self._run_stage(state or self.first_state(), stop, meter, history)
+                state = state or self.first_state()
+                with stop_requests() as stop:
+                    state = self._run_stage(state, stop, meter, history)
                 if self.number + 1 == len(self.stages):
                     return self._round(state)
                 model = self.learners[self.number].model(state)
                 self.finished[self.stages[self.number].name] = jax.device_get(model)
-                self.number, state = self.number + 1, None
+                self.number, self._tally, state = self.number + 1, Tally(), None
 
     def first_state(self) -> State:
         """The current stage's state before its first step."""
@@ -115,34 +117,28 @@ class Trainer:
         entries = range(0, steps, max(length, math.ceil(steps / HISTORY_ENTRIES / length) * length))
         pauses = sorted({*refreshes, *entries, steps})
         sampler = self.sampler(state)
-        step = logged = int(state.step)
-        sums: list[Terms] = []
-        values: dict[str, float] = {}
+        step = int(state.step)
+        running: list[tuple[Terms, int, int]] = []  # chunks whose terms are not yet in the tally
 
         while step < steps:
             if step in refreshes:
-                state, values = self._refresh(state, stop)
+                state = self._refresh(state, stop)
                 sampler = self.sampler(state)
             count = min(length, pauses[bisect.bisect(pauses, step)] - step)
             rows = sampler.draw(step, length)
             state, terms = chunk(state, rows, tuple(map(self.task.take, rows)), count)
-            if sums:
-                # Wait for the chunk before, so that the host is one ahead and never more.
-                self._check_finite(jax.device_get(sums[-1]), step)
-            sums.append(terms)
             step += count
-            stopping = stop()
-            saving = stopping or step == steps or bool(self.checkpoints and self.checkpoints.due())
-            if saving or step in entries or step in refreshes:
-                self._check_finite(jax.device_get(terms), step)
-            if step == steps or step in entries:
-                totals = jax.tree.map(lambda *terms: float(sum(terms)), *jax.device_get(sums))
-                means = {name: total / (step - logged) for name, total in totals.items()}
-                loss, sums, logged = sum(means.values()), [], step
-                meter.show(stage.name, self._run_step(step), self._images(self.number, step), loss)
+            running.append((terms, count, step))
+            stopping, due = hosts.anyone(stop(), bool(self.checkpoints and self.checkpoints.due()))
+            saving, logging_now = stopping or due or step == steps, step == steps or step in entries
+            # Between pauses the host is one chunk ahead of the device, and never more.
+            while len(running) > (0 if saving or logging_now or step in refreshes else 1):
+                self._count(*running.pop(0))
+            if logging_now:
+                entry, done = self._tally.take(), self._run_step(step)
+                meter.show(stage.name, done, self._images(self.number, step), entry["loss"])
                 if history is not None:
-                    entry = {"loss": loss, **means, **values}
-                    history.add(self._run_step(step), stage.name, self.seconds, entry)
+                    history.add(done, stage.name, self.seconds, entry)
             if saving:
                 self._save(state)
             if stopping:
@@ -159,10 +155,10 @@ class Trainer:
         seed = self.task.seed, self.number, BATCHES
         return Sampler(self.stages[self.number].streams, state.memory, seed)
 
-    def _refresh(self, state: State, stop: Callable[[], bool]) -> tuple[State, dict[str, float]]:
+    def _refresh(self, state: State, stop: Callable[[], bool]) -> State:
         def take(rows: np.ndarray) -> Any:
             # A scan of a large pool can outlast a scheduler's grace period.
-            if jax.process_count() == 1 and stop():
+            if any(hosts.anyone(stop())):
                 self._save(state)
                 raise self._stopped(int(state.step))
             return self.task.take(rows)
@@ -175,10 +171,8 @@ class Trainer:
         memory = jax.tree.map(
             lambda old, new: np.asarray(new, old.dtype).reshape(old.shape), state.memory, run.memory
         )
-        logged = {name: float(value) for name, value in run.log.items()}
-        return dataclasses.replace(
-            state, memory=jax.device_put(memory, runtime.replicated())
-        ), logged
+        self._tally.round_log = {name: float(value) for name, value in run.log.items()}
+        return dataclasses.replace(state, memory=jax.device_put(memory, runtime.replicated()))
 
     def _round(self, state: State) -> Round:
         model, memory = (
@@ -212,10 +206,16 @@ class Trainer:
             n * stage.images_per_step for n, stage in zip(lengths, self.stages, strict=False)
         )
 
+    def _count(self, terms: Terms, count: int, step: int) -> None:
+        terms = jax.device_get(terms)
+        self._check_finite(terms, step)
+        self._tally.add(terms, count)
+
     def _check_finite(self, named: dict[str, Any], step: int) -> None:
         for name, tree in named.items():
             if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)):
-                kept = " The last good checkpoint is kept." if self.checkpoints else ""
+                saved = self.checkpoints and self.checkpoints.step
+                kept = f" The last good checkpoint, of step {saved}, is kept." if saved else ""
                 raise RunError(
                     f"{name!r} turned NaN or infinite by step {self._run_step(step)}, so the run "
                     f"stopped.{kept} Start a new run with a lower rate (--set rate=...)."
@@ -235,6 +235,7 @@ class Trainer:
                 "archive": self.archive,
                 "finished": {name: model.variables for name, model in self.finished.items()},
                 "seconds": self.seconds,
+                "tally": vars(self._tally),
             }
             self.checkpoints.save(self._run_step(int(state.step)), tree)
 
@@ -243,7 +244,7 @@ class Trainer:
         if saved is None:
             return None
         self.number, self.archive = saved["stage"], saved["archive"]
-        self._began -= saved["seconds"]
+        self._began, self._tally = self._began - saved["seconds"], Tally(**saved["tally"])
         self.finished = {
             learner.stage.name: Model(learner.network, saved["finished"][learner.stage.name])
             for learner in self.learners[: self.number]
