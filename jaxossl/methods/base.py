@@ -49,6 +49,10 @@ class Method(abc.ABC):
     def stages(self, task: Task) -> list[Stage]:
         """What to train, in order. Raise `InputError` here if the task does not suit."""
 
+    def protocol_steps(self, task: Task, in_full: bool) -> int:
+        """The steps of `steps=paper` (`in_full`), or of a protocol's default on an accelerator."""
+        return self.paper_steps
+
     def hold_out(self, counts: np.ndarray, on_protocol: bool) -> np.ndarray:
         """How many of each class's labeled images to hide in the pool, to calibrate the cutoff."""
         tenth = counts // 10

@@ -98,6 +98,7 @@ class Stage:
 
     Attributes:
         share, floor: Its part of the run's steps, and the fewest steps worth taking.
+        ceiling: The most steps worth taking. The first stage gets the rest.
         backbone: Replaces the run's backbone.
         inherit: Start from the previous stage's backbone, and its heads of the same name.
         average: The decay of the moving average that is scanned and kept; 0 keeps the live weights.
@@ -118,6 +119,7 @@ class Stage:
     optimizer: Optimizer
     share: float = 1.0
     floor: int = 20
+    ceiling: float = np.inf
     backbone: nn.Module | None = None
     scaling: nn.Module = field(default_factory=Standardise)
     inherit: bool = True

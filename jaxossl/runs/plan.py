@@ -101,7 +101,7 @@ def choose_schedule(config: Config, method: Method, task: Task, began: float) ->
     elif config.images is not None:
         steps = max(len(stages), round(config.images / per_step))
     elif config.steps == "paper" or (config.protocol and not runtime.on_cpu()):
-        steps = method.paper_steps
+        steps = method.protocol_steps(task, in_full=config.steps == "paper")
     else:
         images = method.cpu_images if runtime.on_cpu() else GPU_STEPS * per_step
         images = min(images, max(EPOCHS * task.size, method.cpu_images / 8))

@@ -24,6 +24,8 @@ def stage_steps(stages: Sequence[Stage], steps: int) -> list[int]:
     wanted = steps * shares / shares.sum()
     surplus = np.maximum(wanted - floors, 0)
     lengths = floors + surplus * (steps - floors.sum()) / max(surplus.sum(), 1e-9)
+    lengths = np.minimum(lengths, [stage.ceiling for stage in stages])
+    lengths[0] += steps - lengths.sum()
     return np.diff(np.floor(lengths.cumsum() + 0.5), prepend=0).astype(int).tolist()
 
 
