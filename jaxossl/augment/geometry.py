@@ -90,10 +90,10 @@ def affine(key: PRNGKeyArray, images: Images, *, mirror: bool, strength: float =
     # XLA computes a product once. It would redo elementwise coordinates for each of the four
     # corners, and could round them differently each time.
     rows, columns = jnp.einsum("akn,kyx->anyx", maps, grid, precision="highest")
-    return _bilinear(images, rows, columns)
+    return bilinear(images, rows, columns)
 
 
-def _bilinear(
+def bilinear(
     images: Images, rows: Float[Array, "batch side side"], columns: Float[Array, "batch side side"]
 ) -> Images:
     """Sample each image between its pixels, with the edge repeated."""
