@@ -37,7 +37,7 @@ from jaxossl.scores import anchors
 from jaxossl.settings import Fraction, Positive
 
 PROMOTIONS = "promotions.safetensors"
-TEACHER_SHARE = 0.5  # of a short run's steps
+TEACHER_SHARE = 0.7  # of a short run's steps
 MOST_TEACHER_STEPS = 120_000  # of a protocol's default run on an accelerator
 
 

@@ -13,3 +13,11 @@ protocol:
     - tfds:oxford_flowers102:all
     - tfds:food101:train
     - tfds:places365_small:train
+settings:
+  wad:  # as published; the method's own defaults suit short runs
+    batch_size: 32
+    muon: false
+    views: paper
+    whiten: true
+    average: 0
+    warm_start: false

@@ -8,3 +8,13 @@ protocol:
   label_share: 0.08
   mismatch: 0.6
   image_size: 32
+settings:
+  wad:  # as published; the method's own defaults suit short runs
+    batch_size: 32
+    muon: false
+    views: paper
+    whiten: false
+    average: 0
+    warm_start: false
+    teacher_epochs: 2000
+    round_steps: 2000
