@@ -70,7 +70,7 @@ class Inputs:
         digests = {name: None if part is None else part.digest() for name, part in parts.items()}
         if self.config.frozen and self.pretrained:  # features vary in rounding from host to host
             sources = self.split.labeled, self.split.pool, self.split.test
-            digests = {name: _file_digest(s) for name, s in zip(parts, sources, strict=True)}
+            digests = {name: file_digest(s) for name, s in zip(parts, sources, strict=True)}
         return digests | {"declared unknown": _hash(np.flatnonzero(self.declared_unknown).tolist())}
 
     def describe(self) -> str:
@@ -134,7 +134,7 @@ def load_inputs(config: Config, split: Split) -> Inputs:
     )
 
 
-def _file_digest(source: Source | None) -> str | None:
+def file_digest(source: Source | None) -> str | None:
     if source is None:
         return None
     return _hash(
