@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-KNOWN_CLASSES, LABELS_PER_CLASS, TEST_IMAGES = 6, 10, 500
+KNOWN_CLASSES, LABELS_PER_CLASS, TEST_IMAGES = 6, 5, 700
 
 
 def digits(seed: int = 0) -> dict[str, Any]:
-    """Ten labels each of the digits 0 to 5. The pool and the test set also hold 6 to 9."""
+    """Five labels each of the digits 0 to 5. The pool and the test set also hold 6 to 9."""
     from sklearn.datasets import load_digits
 
     data = load_digits()

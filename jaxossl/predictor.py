@@ -96,9 +96,7 @@ class Predictor:
 def infer(model: Model, detector: Detector, images: Array, mirror: bool) -> Outputs:
     """The logits, features and unknown score of a batch, in full float32 on any device."""
     with jax.default_matmul_precision("highest"):
-        outputs = model(images)
-        if mirror:
-            outputs = jax.tree.map(lambda a, b: (a + b) / 2, outputs, model(images[:, :, ::-1]))
+        outputs = model.averaged(images, mirror)
         score = detector(model, images, outputs)
     return {"logits": outputs["logits"], "features": outputs["features"], "unknown_score": score}
 

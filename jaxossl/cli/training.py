@@ -18,7 +18,12 @@ def demo(out: Annotated[Path | None, Option(help="Keep the run in this folder.")
     from jaxossl.runs.config import resolve
 
     with tempfile.TemporaryDirectory() as scratch:
-        _train(resolve(None, {"compare": True}), out or Path(scratch), out is not None, **digits())
+        _train(
+            resolve(None, {"compare": True, "steps": 500}),
+            out or Path(scratch),
+            out is not None,
+            **digits(),
+        )
 
 
 def train(

@@ -1,7 +1,7 @@
 """The interface that every method implements."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -25,8 +25,7 @@ class Verdict:
             else from the pool's scores.
         notes: Sentences for the user.
         files: Storable objects to keep in the run folder, by file name.
-        over_labels_only: Asks for a classifier trained on the labels alone to be shipped instead,
-            and adapts `detector` to it.
+        labels_only: Ship a classifier trained on the labels alone, in place of the final model.
     """
 
     detector: Detector = field(default_factory=Softmax)
@@ -34,7 +33,7 @@ class Verdict:
     share: Share | None = None
     notes: tuple[str, ...] = ()
     files: Mapping[str, Any] = field(default_factory=dict)
-    over_labels_only: Callable[[Detector], Detector] | None = None
+    labels_only: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

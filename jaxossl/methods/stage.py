@@ -107,7 +107,7 @@ class Stage:
         start: Changes the variables that the stage starts from.
         begin: Fills the memory before the first step.
         refresh: Runs on the host before each of `rounds` equal stretches of the stage.
-        shortest_round: Short runs have fewer rounds rather than rounds of fewer steps than this.
+        shortest_round, longest_round: Bounds on a round's steps, which win over `rounds`.
         look_ahead: Runs before the gradient step and returns the memory that the loss sees. It may
             differentiate through an update of its own.
     """
@@ -130,6 +130,7 @@ class Stage:
     refresh: Callable[["Round"], None] | None = None
     rounds: int = 1
     shortest_round: int = 25
+    longest_round: int | None = None
     look_ahead: Callable[[Net, Batch, Memory], Memory] | None = None
 
     @property

@@ -56,6 +56,12 @@ class Model:
         outputs: Any = self.network.apply(self.variables, images, dtype=dtype)
         return outputs
 
+    def averaged(self, images: Float[Array, "batch ..."], mirror: bool) -> Outputs:
+        """With `mirror`, the mean of the outputs for each image and for its mirror image."""
+        if not mirror:
+            return self(images)
+        return jax.tree.map(lambda a, b: (a + b) / 2, self(images), self(images[:, :, ::-1]))
+
 
 @storable
 class Unchanged(nn.Module):

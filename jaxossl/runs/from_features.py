@@ -22,7 +22,7 @@ class FrozenJob:
         return f"Fitting {self.config.method} to fixed features, backbone {self.config.backbone}."
 
     def run(self, out: Path | None) -> Outcome:
-        from jaxossl.frozen.recipe import fit_frozen
+        from jaxossl.frozen import fit_frozen
 
         inputs, began = self.inputs, time.monotonic()
         seen = slice(None if self.config.build_method().uses_pool else 0)
@@ -50,11 +50,11 @@ class FrozenJob:
             logits=fit.labeled_logits,
             unknown_score=fit.labeled_scores,
         )
-        comparison = None
+        comparison, count = None, int(fit.held_out.sum())
         if len(pool) and fit.held_out_accuracy is not None and fit.labels_only_accuracy is not None:
             comparison = Comparison(
                 on="cross-fitted labels",
-                count=len(inputs.labeled),
+                count=count,
                 with_pool=fit.held_out_accuracy,
                 labels_only=fit.labels_only_accuracy,
             )
@@ -63,9 +63,9 @@ class FrozenJob:
             labeled=labeled,
             pool=on_features.score(inputs.pool),
             test=None if inputs.test is None else on_features.score(inputs.test),
-            share=fit.share if len(pool) else None,
+            share=fit.share if len(pool) and count else None,
             held_out_accuracy=fit.held_out_accuracy,
-            held_out_count=len(inputs.labeled),
+            held_out_count=count,
             comparison=comparison,
             steps=0,
             seconds=time.monotonic() - began,

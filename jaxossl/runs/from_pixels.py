@@ -72,12 +72,10 @@ class TrainingJob:
         trainer = self._trainer(self.method, self.task, out)
         last = trainer.train()
         verdict, model, seconds = self.method.finish(last), last.model, trainer.seconds
-        detector, labels_only = verdict.detector, None
-        if verdict.over_labels_only is not None:
-            model = labels_only = self._train_labels_only(self.every_label, out)
-            detector = verdict.over_labels_only(detector)
+        if verdict.labels_only:
+            model = self._train_labels_only(self.every_label, out)
 
-        predictor = self._predictor(model, detector)
+        predictor = self._predictor(model, verdict.detector)
         labeled, pool = predictor.score(self.inputs.labeled), predictor.score(self.inputs.pool)
         held_out, truth = self.task.held_out, self.task.held_out_labels
         scores, guesses = labeled.unknown_score[held_out], labeled.logits[held_out].argmax(axis=1)
@@ -90,7 +88,7 @@ class TrainingJob:
         predictor = replace(predictor, cutoff=cutoff)
 
         test = None if self.inputs.test is None else predictor.score(self.inputs.test)
-        unseen = len(held_out) if labels_only is None else 0
+        unseen = 0 if verdict.labels_only else len(held_out)
         accuracy = float(np.mean(guesses == truth)) if unseen else None
         return Outcome(
             predictor=predictor,

@@ -24,7 +24,7 @@ PHOTO_SIDE = 96  # larger images are photos
 SMALLEST_SIDE, LARGEST_SIDE = 8, 1024
 CPU_BATCH = 256  # images a step; for one budget of images, more and smaller steps learn more
 GPU_STEPS = 10_000
-EPOCHS = 300  # more passes than this over a small data set gain nothing
+EPOCHS = 150  # more passes than this over a small data set gain nothing
 
 
 def choose_network(config: Config, split: Split) -> Config:

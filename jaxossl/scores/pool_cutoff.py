@@ -2,6 +2,7 @@
 
 import numpy as np
 from jaxtyping import Float
+from scipy.special import expit
 
 from jaxossl.scores.cutoff import Cutoff
 from jaxossl.scores.otsu import otsu
@@ -25,29 +26,28 @@ def pool_cutoff(pool_scores: Scores, labeled_scores: Scores) -> Cutoff:
     floor = float(np.quantile(labeled_scores, KEEP, method="weibull"))
     if len(pool_scores) == 0:
         return Cutoff(floor, "the training labels' scores")
-    cutoff = weighted_cutoff(pool_scores, lower_mode(pool_scores))
+    scale, shift = two_modes(pool_scores) or (0.0, 0.0)
+    cutoff = weighted_cutoff(pool_scores, expit(-scale * pool_scores - shift))
     return Cutoff(max(cutoff.threshold, floor), cutoff.source)
 
 
-def lower_mode(scores: Scores) -> Scores:
-    """Each score's chance of belonging to the lower of two Gaussians; 1 if they make one mode."""
+def two_modes(scores: Scores) -> tuple[float, float] | None:
+    """Fit two Gaussians of one variance; the upper one has log-odds scale · score + shift.
+
+    Returns (scale, shift), or None if their sum has a single mode.
+    """
     x = np.asarray(scores, np.float64)
-    lower = (x <= otsu(x)).astype(float)
-    if len(x) < 50 or lower.all():
-        return np.ones(len(x))
-
-    def densities(at: np.ndarray) -> np.ndarray:
-        return np.exp(-0.5 * (at - means[:, None]) ** 2 / variance) * shares[:, None] + 1e-300
-
+    upper = (x > otsu(x)).astype(float)
+    if len(x) < 50 or not upper.any():
+        return None
     for _ in range(50):
-        weights = np.stack([lower, 1 - lower])
-        shares, means = weights.mean(axis=1), weights @ x / weights.sum(axis=1)
-        variance = (weights * (x - means[:, None]) ** 2).sum() / len(x) + 1e-12
-        low, high = densities(x)
-        lower = low / (low + high)
-    between = densities(np.linspace(*means, 50)).sum(axis=0)
-    has_dip = (
-        between
-        < np.minimum(np.maximum.accumulate(between), np.maximum.accumulate(between[::-1])[::-1])
-    ).any()
-    return lower if has_dip else np.ones(len(x))
+        weights = np.stack([1 - upper, upper]) + 1e-12
+        low, high = means = weights @ x / weights.sum(axis=1)
+        variance = (weights * (x - means[:, None]) ** 2).sum() / len(x) + 1e-12 * x.var()
+        scale, prior = (high - low) / variance, np.log(weights[1].sum() / weights[0].sum())
+        shift = prior - scale * (low + high) / 2
+        upper = expit(scale * x + shift)
+    between = np.linspace(low, high, 50)
+    density = np.logaddexp(0, scale * between + shift) - (between - low) ** 2 / (2 * variance)
+    falls, rises = np.flatnonzero(np.diff(density) < 0), np.flatnonzero(np.diff(density) > 0)
+    return (scale, shift) if len(falls) and len(rises) and falls[0] < rises[-1] else None

@@ -38,7 +38,8 @@ def round_starts(stage: Stage, steps: int) -> list[int]:
     """The steps before which the stage refreshes."""
     if stage.refresh is None:
         return []
-    rounds = max(1, min(stage.rounds, steps // stage.shortest_round))
+    wanted = max(stage.rounds, steps // (stage.longest_round or steps))
+    rounds = max(1, min(wanted, steps // stage.shortest_round))
     return [steps * index // rounds for index in range(rounds)]
 
 
