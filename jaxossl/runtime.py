@@ -54,8 +54,8 @@ def replicated() -> NamedSharding:
 
 def split_batch(batch: Array) -> Array:
     """Inside `jax.jit`, deal the rows out to all devices. They need not divide evenly."""
-    if jax.device_count() == 1:
-        return batch
+    if jax.device_count() == 1 or jax.sharding.get_abstract_mesh().manual_axes:
+        return batch  # under `jax.pmap`, they are dealt already
     return jax.lax.with_sharding_constraint(batch, NamedSharding(mesh(), PartitionSpec("batch")))
 
 
