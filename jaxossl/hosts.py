@@ -32,8 +32,8 @@ def cluster(environment: Mapping[str, str]) -> dict[str, Any] | None:
             count
         ):
             raise InputError(
-                f"{COORDINATOR}={address!r}, {PROCESSES}={count!r} and {RANK}={rank!r}. Set them to "
-                "the first host's HOST:PORT, the number of processes, and this one's, from 0."
+                f"{COORDINATOR}={address!r}, {PROCESSES}={count!r} and {RANK}={rank!r}. Set them "
+                "to the first host's HOST:PORT, the number of processes, and this one's, from 0."
             )
         return {
             "coordinator_address": address,

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-PATIENCE = 600  # seconds; only a hang takes this long
+PATIENCE = 300  # seconds; only a hang takes this long
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     ["pytest", "jaxossl.cli", "jaxossl.runs.pipeline", "orbax.checkpoint", "tensorboardX"]

@@ -13,11 +13,10 @@ from jaxossl.runs import folder as run_folder
 from jaxossl.runs import plan
 from jaxossl.runs.config import resolve
 from jaxossl.training.history import History
-from tests.faults.toy import curves
+from tests.faults.toy import BACKBONE, METHOD, curves
 from tests.helpers import open_set, shapes
 
-TOY = str(Path(__file__).with_name("toy.py"))
-SETTINGS = {"method": f"{TOY}:Toy", "backbone": "small-8", "minutes": 1}
+SETTINGS = {"method": METHOD, "backbone": BACKBONE, "minutes": 1}
 
 
 def fit(out, **changes):
@@ -73,7 +72,7 @@ def test_a_finished_run_is_left_as_it_is(finished, moved):
         ({"minutes": 2}, "minutes=1.0, but this command has 2.0"),
         ({"minutes": None, "steps": "paper"}, "steps=12, but this command has 'paper'"),
         ({"nan_from": 5}, "nan_from=1000000, but this command has 5"),
-        ({"backbone": None}, "backbone='small-8', but this command leaves it open"),
+        ({"backbone": None}, "backbone=.*, but this command leaves it open"),
         ({"method": "supervised"}, "but this command has 'supervised'"),
         ({"unlabeled": shapes([0] * 120)}, "other data: the pool images"),
         ({"test": None}, "other data: the test images"),
@@ -108,7 +107,7 @@ def test_a_newer_format_is_refused(moved):
 def test_an_out_that_holds_something_else_is_refused_untouched(tmp_path, name):
     (tmp_path / name).write_text("title: mine")
     for out in (tmp_path, tmp_path / name):
-        with pytest.raises(InputError, match="something else|not a jaxossl run|is a file"):
+        with pytest.raises(InputError, match=r"something else|not a jaxossl run|is a file"):
             fit(out)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "title: mine")]
 

@@ -9,11 +9,10 @@ import pytest
 
 from jaxossl.training.checkpoints import Checkpoints, saved_steps
 from tests.faults.processes import Process, cli
-from tests.faults.toy import curves
+from tests.faults.toy import TOY, curves
 from tests.helpers import command, open_set_files
 
 pytestmark = pytest.mark.slow
-TOY = ["--method", "tests/faults/toy.py:Toy", "--backbone", "tests/faults/toy.py:Tiny"]
 PAF = ["--method", "paf", "--backbone", "small-8", "--set", "batch_scale=0.0625"]
 OFTEN = ["--set", "checkpoint_seconds=0"]
 
@@ -51,7 +50,7 @@ def test_paf_killed_round_a_stage_change_and_a_refresh_ends_bit_for_bit(train, t
 
 
 def test_twenty_kills_lose_only_the_steps_since_the_last_checkpoint(train, tmp_path):
-    arguments, out = [*train, *TOY[:2], *PAF[2:4], "--steps", 90], tmp_path / "broken"
+    arguments, out = [*train, *TOY, "--steps", 90], tmp_path / "broken"
     Process(cli, *arguments, "--out", tmp_path / "unbroken").ends()
     rng, during_a_save = random.Random(0), 0
     for kill in range(20):
@@ -108,7 +107,7 @@ def test_sigterm_outside_training_ends_the_process_with_a_message():
 
 
 def test_a_checkpoint_that_does_not_fit_leaves_the_earlier_ones(train, tmp_path):
-    arguments = [*train, *TOY[:2], *PAF[2:4], "--steps", 90, "--out", tmp_path]
+    arguments = [*train, *TOY, "--steps", 90, "--out", tmp_path]
     process = Process(cli, *arguments, *OFTEN).until(lambda: newest(tmp_path) >= 3)
     process.send(signal.SIGTERM)
     process.ends(1)
@@ -132,7 +131,7 @@ def test_a_run_that_fills_a_real_disk_goes_on_when_there_is_room(train, tmp_path
     """The disk is a tmpfs in a mount namespace of its own. One checkpoint fits, two do not."""
     if subprocess.run("unshare -Urm true", shell=True, capture_output=True).returncode:
         pytest.skip("needs user namespaces")
-    run = command(*train, *TOY[:2], *PAF[2:4], "--steps", 90, "--out", tmp_path / "run")
+    run = command(*train, *TOY, "--steps", 90, "--out", tmp_path / "run")
     script = ["unshare", "-Urm", "sh", "-c", FILLING, tmp_path, *run]
     done = subprocess.run(script, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode == 99:

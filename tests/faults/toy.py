@@ -3,26 +3,20 @@
 import json
 from dataclasses import dataclass, replace
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxossl.methods import Method, Stage, Stream, Task, losses, optimizers
 from jaxossl.models.heads import Linear
-from jaxossl.models.layers import batch_norm
 from jaxossl.training.table import image_table
 from jaxossl.training.trainer import Trainer
+from tests.faults.flat import OneDenseLayer
 from tests.helpers import open_set
 
+METHOD, BACKBONE = f"{__file__}:Toy", f"{__file__}:OneDenseLayer"
+TOY = ["--method", METHOD, "--backbone", BACKBONE]
 STEPS = 24  # 8 in the first stage; the second refreshes before steps 8, 12, 16 and 20 of the run
-
-
-class Tiny(nn.Module):
-    @nn.compact
-    def __call__(self, x, train=False):
-        x = nn.Dense(8, use_bias=False, dtype=x.dtype)(x.reshape(len(x), -1))
-        return nn.relu(batch_norm(x, train, "bn"))
 
 
 def noisy(key, images, mirror):
@@ -39,7 +33,7 @@ class Toy(Method):
             streams=(Stream("labeled", 8, {"labeled": noisy}),),
             heads={"logits": Linear(task.classes)},
             loss=self.loss,
-            optimizer=optimizers.sgd(),
+            optimizer=optimizers.sgd(0.003),
             floor=1,
             begin=self.begin,
         )
@@ -71,7 +65,7 @@ def toy_task(on_device=False, **changes):
     return Task(
         take=image_table(images, pool, on_device),
         labels=np.concatenate([labels, np.full(len(pool), -1)]),
-        **{"classes": 3, "backbone": Tiny(), **changes},
+        **{"classes": 3, "backbone": OneDenseLayer(), **changes},
     )
 
 

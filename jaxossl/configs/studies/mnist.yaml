@@ -1,0 +1,8 @@
+# Every method on one short, equal budget, which a CPU can afford.
+config: paf/mnist
+methods: [supervised, pseudolabel, fixmatch, uda, uasd, ds3l, ccssl, t2t, t2t-no-pretrain, orca,
+          orca-no-pretrain, openmatch, iomatch, openldn, opencos, csi, paf, wad, sieve]
+mismatches: [0.3, 0.6]
+seeds: [0]
+images: 150000
+backbone: small

@@ -1,0 +1,8 @@
+# The Tiny ImageNet columns of PAF's comparison, over the methods that jaxossl has.
+config: paf/tiny-imagenet
+methods: [supervised, pseudolabel, fixmatch, uda, uasd, ds3l, ccssl, t2t, t2t-no-pretrain, orca,
+          orca-no-pretrain, openmatch, iomatch, openldn, opencos, csi, paf, wad, sieve]
+mismatches: [0.3, 0.6]
+seeds: [0, 1, 2]
+steps: paper
+backbone: wrn-28-2

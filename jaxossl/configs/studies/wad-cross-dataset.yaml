@@ -1,0 +1,7 @@
+# WAD's cross-dataset results: mismatch 0.2 to 0.8 as in the paper, 0 and 1 as in its appendix.
+config: wad/cross-dataset
+methods: [supervised, ds3l, uasd, ccssl, t2t, t2t-no-pretrain, orca, orca-no-pretrain, wad]
+mismatches: [0, 0.2, 0.4, 0.6, 0.8, 1]
+seeds: [0, 1, 2]
+steps: paper
+backbone: wrn-28-2

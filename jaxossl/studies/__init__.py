@@ -1,0 +1,1 @@
+"""Many runs on identical splits, and the tables that compare them."""
