@@ -79,10 +79,10 @@ def with_memory_bank(simclr: Stage, temperature: float) -> Stage:
     return replace(simclr, streams=(single,), begin=begin, loss=loss)
 
 
-def as_file(teacher: Model, task: Task) -> dict[str, object]:
+def as_file(teacher: Model, image_shape: tuple[int, ...]) -> dict[str, object]:
     """What `load` reads."""
-    network = portable_network(teacher.network, teacher.variables, task.image_shape)
-    return {"teacher": Model(network, teacher.variables), "image_shape": task.image_shape}
+    network = portable_network(teacher.network, teacher.variables, image_shape)
+    return {"teacher": Model(network, teacher.variables), "image_shape": image_shape}
 
 
 def load(name: str, task: Task) -> Model:

@@ -252,7 +252,7 @@ class Wad(Method):
         rounds, labels = run.archive["promoted after"][pool], run.memory["labels"][pool]
         rows = np.flatnonzero(rounds)
         files = {
-            teacher.FILE: teacher.as_file(taught, task),
+            teacher.FILE: teacher.as_file(taught, task.image_shape),
             PROMOTIONS: {"row": rows, "round": rounds[rows], "label": labels[rows]},
         }
         if self.score == "softmax":

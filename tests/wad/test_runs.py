@@ -98,7 +98,7 @@ def test_what_does_not_suit_is_refused_before_training(method, task, message):
 
 def test_a_teachers_file_must_hold_a_teacher_for_these_images(tmp_path):
     method, model = Wad(teacher=str(tmp_path)), Model(Network(build_backbone("small"), ()), {})
-    storage.save(teacher.as_file(model, task_of([0, 1])), tmp_path / teacher.FILE)
+    storage.save(teacher.as_file(model, task_of([0, 1]).image_shape), tmp_path / teacher.FILE)
     assert [stage.name for stage in method.stages(task_of([0, 1]))] == ["student"]
     with pytest.raises(InputError, match=r"shape \(8, 8, 1\), but these have \(8, 8, 3\)"):
         method.stages(task_of([0, 1], shape=(8, 8, 3)))
