@@ -1,0 +1,1 @@
+"""Models and splits on their way to and from other programs."""

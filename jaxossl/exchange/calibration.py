@@ -1,0 +1,95 @@
+"""An imported model's cutoff, and an imported teacher's classifier."""
+
+import logging
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxossl.data import ImageFormat, ImageSet, Source, open_source
+from jaxossl.data.labels import natural_order
+from jaxossl.data.splits import UNKNOWN
+from jaxossl.errors import InputError
+from jaxossl.exchange.code_bases import Layout
+from jaxossl.frozen.geometry import unit
+from jaxossl.methods.base import FEWEST_HELD_OUT
+from jaxossl.models.anchor_head import FarFromAnchors, NearestAnchors
+from jaxossl.models.network import Model
+from jaxossl.models.tiles import map_tiles
+from jaxossl.predictor import Predictor
+from jaxossl.runs.models import UNCALIBRATED
+from jaxossl.scores.cutoff import Cutoff, calibrated_cutoff
+from jaxossl.scores.detectors import Softmax
+
+log = logging.getLogger("jaxossl")
+LEFT_OUT = 2000  # so many anchors fix the cutoff to within a percent
+
+
+def uncalibrated(layout: Layout) -> Cutoff:
+    if not isinstance(layout.detector, Softmax):
+        return Cutoff(0.0, f"{UNCALIBRATED}: even odds by the checkpoint's own detector")
+    top = (1 + 1 / layout.classes) / 2  # halfway from chance to certainty
+    return Cutoff(math.log((1 - top) / top), f"{UNCALIBRATED}: a confidence of {top:.0%}")
+
+
+def open_labeled(labeled: Any) -> Source:
+    source = open_source(labeled, labeled=True)
+    return source.select(~np.isin(np.strings.lower(np.asarray(source.labels)), ("", UNKNOWN)))
+
+
+def classes_of(source: Source | ImageSet | None) -> list[str]:
+    return [] if source is None or source.labels is None else natural_order(source.labels)
+
+
+def readable(source: Source, format: ImageFormat | None) -> ImageSet:
+    if source.embedding_width is not None or not len(images := source.load(format)):
+        raise InputError("--labeled or --whiten has no readable image. Give it some.")
+    return images
+
+
+def calibrated(predictor: Predictor, labeled: Source) -> Predictor:
+    """Set the cutoff by the images of the model's classes, which it must not have trained on."""
+    known = labeled.select(np.isin(np.asarray(labeled.labels), predictor.classes))
+    if len(known) < FEWEST_HELD_OUT:
+        raise InputError(
+            f"--labeled has {len(known)} images of the classes {', '.join(predictor.classes[:10])}. "
+            f"A cutoff needs {FEWEST_HELD_OUT}. Give more, or name the outputs with --classes."
+        )
+    scored = predictor.score(readable(known, predictor.format))
+    accuracy = np.mean(scored.label == scored.images.labels)
+    log.info(f"The cutoff is set on {len(known):,} images; accuracy there is {accuracy:.1%}.")
+    return replace(predictor, cutoff=calibrated_cutoff(scored.unknown_score))
+
+
+def with_anchors(teacher: Predictor, labeled: Source) -> Predictor:
+    """Make the images anchors. For the cutoff, each is scored against all the others."""
+    images = readable(labeled, teacher.format)
+    if len(classes := classes_of(images)) < 2:
+        raise InputError("--labeled has fewer than two classes. Give images of two or more.")
+    rows, numbers = np.arange(len(images)), {name: k for k, name in enumerate(classes)}
+    anchors = unit(map_tiles(_project, images.images.__getitem__, rows, teacher.model))
+    labels = np.array([numbers[name] for name in np.asarray(images.labels)], np.int32)
+
+    left_out = rows[:: math.ceil(len(rows) / LEFT_OUT)]
+    cutoff = calibrated_cutoff(
+        np.array([-np.delete(anchors @ anchors[row], row).max() for row in left_out])
+    )
+    source = "labeled images, each left out in turn"
+    if len(rows) < FEWEST_HELD_OUT:
+        source = f"{UNCALIBRATED}: only {len(rows)} {source}"
+
+    network, variables = teacher.model.network, teacher.model.variables
+    heads = (*network.heads, ("logits", NearestAnchors(len(classes), len(rows))))
+    constants = {**variables["constants"], "logits": {"anchors": anchors, "labels": labels}}
+    return replace(
+        teacher,
+        model=Model(network.clone(heads=heads), {**variables, "constants": constants}),
+        detector=FarFromAnchors(),
+        classes=tuple(classes),
+        cutoff=replace(cutoff, source=source),
+    )
+
+
+def _project(images: Any, tile: Any, model: Model) -> Any:
+    return model(images)["projection"]
