@@ -35,7 +35,11 @@ class Ccssl(Method):
     contrastive_weight: float = 1.0
 
     def stages(self, task: Task) -> list[Stage]:
-        views = {"weak": augment.weak, "strong": augment.strong, "cropped": augment.contrastive}
+        views: dict[str, augment.View] = {
+            "weak": augment.weak,
+            "strong": augment.strong,
+            "cropped": augment.contrastive,
+        }
         return [
             Stage(
                 streams=(

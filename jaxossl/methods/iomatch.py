@@ -45,7 +45,10 @@ class IoMatch(Method):
     align: bool = False
 
     def stages(self, task: Task) -> list[Stage]:
-        views = {"weak": augment.weak, "strong": partial(augment.strong, policy="usb")}
+        views: dict[str, augment.View] = {
+            "weak": augment.weak,
+            "strong": partial(augment.strong, policy="usb"),
+        }
         return [
             Stage(
                 streams=(

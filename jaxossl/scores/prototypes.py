@@ -1,7 +1,8 @@
 """OpenCoS's score: how far a self-supervised projection lies from every class's mean."""
 
 import flax.struct
-from jaxtyping import Array, Float
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
 
 from jaxossl.models.network import Model, Outputs
 from jaxossl.scores.detectors import Scores
@@ -20,5 +21,5 @@ class PrototypeDistance:
     def __call__(self, model: Model, images: Array, outputs: Outputs) -> Scores:
         return -self.cosines(self.encoder(images)["projection"]).max(axis=-1)
 
-    def cosines(self, projections: Float[Array, "batch width"]) -> Float[Array, "batch classes"]:
-        return unit(projections) @ unit(self.prototypes).T
+    def cosines(self, projections: ArrayLike) -> Float[Array, "batch classes"]:
+        return unit(jnp.asarray(projections)) @ unit(self.prototypes).T

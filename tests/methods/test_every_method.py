@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxossl import catalog, storage
+from jaxossl import catalog, runtime, storage
 from jaxossl.methods import Task
 from jaxossl.models.layers import Conv, batch_norm
 from jaxossl.models.tiles import map_tiles
@@ -60,7 +60,7 @@ class Runs:
 
     def __init__(self, name):
         self.method, self.steps = catalog.method_class(name)(), {}
-        self.task = usual_task(self.method)
+        self.task, self.calls = usual_task(self.method), {}
 
     def train(self, task, steps, folder=None, break_at=None):
         """The model and detector. SIGTERM comes during step `break_at`."""
@@ -71,6 +71,8 @@ class Runs:
 
             def counted(*arguments):
                 self.taken += 1
+                if learner.stage.name not in self.calls:
+                    self.calls[learner.stage.name] = learner, jax.eval_shape(tuple, arguments)
                 if self.taken == break_at:
                     signal.raise_signal(signal.SIGTERM)
                 return jitted(*arguments)
@@ -112,6 +114,15 @@ def test_it_learns(runs):
 
 def test_its_step_compiles_once_a_stage(runs):
     assert runs.programs == {stage.name: 1 for stage in runs.method.stages(runs.task)}
+
+
+def test_its_step_traces_as_on_an_accelerator(runs, monkeypatch):
+    """There, steps run in bfloat16 and in a loop, whose state must keep its shapes and types."""
+    monkeypatch.setattr(runtime, "training_dtype", lambda: jax.numpy.bfloat16)
+    for learner, (state, *inputs, count) in runs.calls.values():
+        inputs = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2, *x.shape[1:]), x.dtype), inputs)
+        _, terms = jax.eval_shape(compile_chunk(learner), state, *inputs, count)
+        assert {(term.shape, term.dtype.name) for term in terms.values()} == {((), "float32")}
 
 
 def test_its_unknown_score_is_finite_and_not_saturated(runs):
