@@ -4,34 +4,50 @@ If a transformation leaves the distribution of images alone, an image's nearest 
 likely to be a transformed image as an original one.
 """
 
+from typing import Literal
+
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
 SAMPLE = 1500
 SIDE = 16
+FEWEST_TO_TURN = 200  # fewer images can hide an upright
+Turns = Literal["predict", "augment", "none"]
+Labels = Int[np.ndarray, " n"]
 Images = UInt8[np.ndarray, "n side side channels"]
 Thumbnails = Float[np.ndarray, "n side side"]
 
 
-def may_mirror(images: Images, labeled: Images, labels: Int[np.ndarray, " n"]) -> bool:
+def may_mirror(images: Images, labeled: Images, labels: Labels) -> bool:
     """False for digits and text, and also where mirroring turns one class into another."""
-    thumbnails = _thumbnails(images)
-    if _original_share(thumbnails, [thumbnails[:, :, ::-1]]) > 0.58:
-        return False
-    thumbnails = _thumbnails(labeled)
-    plain, mirrored = (
+    thumbnails, marked = _thumbnails(images), _thumbnails(labeled)
+    is_likely = _original_share(thumbnails, [thumbnails[:, :, ::-1]]) < 0.58  # chance is 0.5
+    return is_likely and _keeps_classes(marked, marked[:, :, ::-1], labels)
+
+
+def use_of_turns(images: Images, labeled: Images, labels: Labels) -> Turns:
+    """Aerial and microscope images have no upright: a turn is no task there, but a free view."""
+    thumbnails, marked = _thumbnails(images), _thumbnails(labeled)
+    if (
+        _original_share(thumbnails, _turned(thumbnails)) > 0.28 + len(images) ** -0.5
+    ):  # chance: 0.25
+        return "predict"
+    harmless = all(_keeps_classes(marked, turned, labels) for turned in _turned(marked))
+    return "augment" if harmless and len(images) >= FEWEST_TO_TURN else "none"
+
+
+def _turned(thumbnails: Thumbnails) -> list[Thumbnails]:
+    return [np.rot90(thumbnails, turns, (1, 2)) for turns in (1, 2, 3)]
+
+
+def _keeps_classes(thumbnails: Thumbnails, transformed: Thumbnails, labels: Labels) -> bool:
+    """Whether no class loses half of its images to the others, going by the nearest neighbour."""
+    before, after = (
         labels[_similarity(queries, thumbnails).argmax(axis=1)] == labels
-        for queries in (thumbnails, thumbnails[:, :, ::-1])
+        for queries in (thumbnails, transformed)
     )
-    lost = np.bincount(labels, plain.astype(int) - mirrored)
+    lost = np.bincount(labels, before.astype(int) - after)
     return not (lost >= np.maximum(3, 0.5 * np.bincount(labels))).any()
-
-
-def has_upright(images: Images) -> bool:
-    """False for aerial and microscope images, where no network can tell a quarter turn."""
-    thumbnails = _thumbnails(images)
-    turned = [np.rot90(thumbnails, turns, (1, 2)) for turns in (1, 2, 3)]
-    return _original_share(thumbnails, turned) > 0.28 + len(images) ** -0.5  # chance is 0.25
 
 
 def _thumbnails(images: Images) -> Thumbnails:

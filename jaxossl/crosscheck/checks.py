@@ -51,6 +51,7 @@ def networks(bench: Bench) -> Iterator[Comparison]:
 def paf(bench: Bench) -> Iterator[Comparison]:
     """The filter and the second stage, whose loss holds every term."""
     method = Paf(
+        muon=False,
         batch_size=bench.batch_size,
         unlabeled_batch_size=2 * bench.batch_size,
         rate=0.03,

@@ -54,7 +54,7 @@ def loss(
 ) -> dict[str, Tensor]:
     """All views pass together, so they share BatchNorm's statistics."""
     turned = torch.cat([views["upright"].rot90(quarters, (2, 3)) for quarters in range(4)])
-    turns = torch.arange(4).repeat_interleave(len(views["upright"]))
+    turns = torch.arange(4, device=labels.device).repeat_interleave(len(views["upright"]))
     inputs = [views["first"], views["second"], turned, views["weak"], views["strong"]]
     features = net.features(torch.cat(inputs)).split([len(x) for x in inputs])
     first, second, rotated, weak, strong = features

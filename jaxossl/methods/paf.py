@@ -16,6 +16,7 @@ from jaxossl.methods import losses, optimizers
 from jaxossl.methods.base import Method, Verdict
 from jaxossl.methods.rounds import Round, Task
 from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
+from jaxossl.methods.views import light_and_heavy
 from jaxossl.models.heads import Linear, Mlp
 from jaxossl.scores.instability import Instability, Perturbation, Space, Statistic
 from jaxossl.scores.otsu import otsu
@@ -30,8 +31,8 @@ class Paf(Method):
 
     batch_size: int = 64
     unlabeled_batch_size: int = 128
-    rate: float = 0.03
-    weight_decay: float = 5e-4
+    rate: Positive | None = None  # 0.02 for Muon, the paper's 0.03 for SGD
+    weight_decay: float = 5e-4  # of SGD
     threshold: Fraction = 0.8
     temperature: Positive = 0.4
     views: int = 4
@@ -47,15 +48,23 @@ class Paf(Method):
     perturbation: Perturbation = "affine"
     otsu_scale: Literal["linear", "log"] = "log"
     consistency_on: Literal["labeled", "kept"] = "labeled"
+    # Departures that suit short runs.
+    muon: bool = True  # in place of SGD
+    glyph_views: bool = True  # affine views for images that cannot be mirrored
 
     def stages(self, task: Task) -> list[Stage]:
-        pair = {"first": augment.weak, "second": augment.weak}
+        weak: augment.View = augment.weak
+        strong: augment.View = augment.strong
+        if self.glyph_views and not task.mirror and task.turns != "augment":
+            weak, strong = light_and_heavy(task)
+        pair = {"first": weak, "second": weak}
+        sgd = optimizers.sgd(self.rate or 0.03, self.weight_decay, optimizers.annealed)
         warm_up = Stage(
             name="warm-up",
             share=0.2,
             streams=(
                 Stream("labeled", self.batch_size, pair),
-                Stream("everything", self.batch_size, {"upright": augment.weak}, passes=4),
+                Stream("everything", self.batch_size, {"upright": weak}, passes=4),
             ),
             heads={
                 "logits": Linear(task.classes),
@@ -63,12 +72,12 @@ class Paf(Method):
                 "turn": Linear(4, source="projection") if self.shared_head else Mlp(4, 128),
             },
             loss=self.loss,
-            optimizer=optimizers.sgd(self.rate, self.weight_decay, optimizers.annealed),
+            optimizer=optimizers.muon(self.rate or 0.02) if self.muon else sgd,
             begin=self.begin,
         )
-        views = {"weak": augment.weak, "strong": augment.strong}
+        views = {"weak": weak, "strong": strong}
         if self.consistency_on == "kept":
-            views["weak again"] = augment.weak
+            views["weak again"] = weak
         streams = (*warm_up.streams, Stream("kept", self.unlabeled_batch_size, views))
         filtered = replace(warm_up, name="filtered", share=0.8, streams=streams)
         return [warm_up, replace(filtered, refresh=self.refilter, rounds=10)]

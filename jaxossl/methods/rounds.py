@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxossl import augment, runtime
+from jaxossl.augment.symmetry import Turns
 from jaxossl.methods.stage import Memory
 from jaxossl.models.network import Model, Outputs, Variables
 from jaxossl.models.tiles import Take, map_tiles
@@ -28,7 +29,7 @@ class Task:
         held_out, held_out_labels: Labeled images hidden in the pool. No loss may use their labels.
         declared_unknown: Pool rows that the user marked as belonging to no known class.
         mirror: Whether a mirrored image is still a likely image of its class.
-        turns: Whether the images have an upright, so that a quarter turn can be told.
+        turns: What quarter turns of the images are good for.
         pretrained: The backbone's starting "params" and "batch_stats", and the "constants" of its
             input scaling.
     """
@@ -41,7 +42,7 @@ class Task:
     held_out_labels: Rows = field(default_factory=lambda: np.zeros(0, int))
     declared_unknown: Rows = field(default_factory=lambda: np.zeros(0, int))
     mirror: bool = True
-    turns: bool = True
+    turns: Turns = "predict"
     pretrained: Variables | None = None
     seed: int = 0
 

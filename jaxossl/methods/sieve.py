@@ -25,7 +25,7 @@ from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
 from jaxossl.methods.views import light_and_heavy
 from jaxossl.models.heads import Linear
 from jaxossl.scores.cutoff import Cutoff, calibrated_cutoff
-from jaxossl.scores.pool_cutoff import weighted_cutoff
+from jaxossl.scores.pool_cutoff import known_part_cutoff
 from jaxossl.scores.screening import Screening, screen
 from jaxossl.scores.share import Share, estimate_share
 from jaxossl.scores.signs import Arrays, ScreenThenDoubt
@@ -70,7 +70,7 @@ class Sieve(Method):
             Stream("labeled", self.batch_size // 2, {"heavy": heavy}),
             Stream("screened", self.unlabeled_batch_size, {"pool": heavy}),
         ]
-        if task.turns:
+        if task.turns == "predict":
             streams.append(Stream("pool", self.turn_batch_size, {"upright": light}))
         stage = Stage(
             streams=tuple(streams),
@@ -170,7 +170,7 @@ class Sieve(Method):
             )
         cutoff = None
         if len(task.held_out) < FEWEST_HELD_OUT:
-            cutoff = weighted_cutoff(detector.score(pool), u < 0.5)
+            cutoff = known_part_cutoff(detector.score(pool), u < 0.5)
         return Verdict(detector=detector, cutoff=cutoff, share=share)
 
 

@@ -1,6 +1,6 @@
 """The light and heavy views that sieve and its labeled-only rival choose for a data set."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 from jaxtyping import Array
@@ -13,7 +13,18 @@ _strong = partial(augment.strong, policy="sieve")
 
 def light_and_heavy(task: Task) -> tuple[augment.View, augment.View]:
     """Images that cannot be mirrored are mostly glyphs, which RandAugment's shifts cut apart."""
-    return (augment.weak, _strong) if task.mirror else (augment.affine, _distort)
+    light, heavy = (augment.weak, _strong) if task.mirror else (augment.affine, _distort)
+    return (_any_way_up(light), _any_way_up(heavy)) if task.turns == "augment" else (light, heavy)
+
+
+@cache  # a view is a static argument, so a new function would compile again
+def _any_way_up(view: augment.View) -> augment.View:
+    def turned(key: Array, images: Array, *, mirror: bool) -> Array:
+        turn, rest = jax.random.split(key)
+        turns = jax.random.randint(turn, (len(images),), 0, 4)
+        return augment.turn(view(rest, images, mirror=mirror), turns)
+
+    return turned
 
 
 def _distort(key: Array, images: Array, *, mirror: bool) -> Array:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import yaml
 
 from jaxossl import catalog, settings
+from jaxossl.augment.symmetry import Turns
 from jaxossl.data import Protocol
 from jaxossl.errors import InputError, unknown_name
 from jaxossl.settings import Count, Positive
@@ -32,7 +33,7 @@ class Config:
     optimizer: Literal["method", "muon", "sgd", "fine-tune"] | None = None
     fine_tune_rate: Positive = 3e-5
     mirror: bool | None = None
-    turns: bool | None = None
+    turns: Turns | None = None
     seed: Count = 0
     compare: bool = False
     checkpoint_seconds: float = 15.0

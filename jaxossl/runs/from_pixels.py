@@ -44,7 +44,7 @@ class TrainingJob:
             backbone=pretrained.backbone if pretrained else build_backbone(str(config.backbone)),
             declared_unknown=len(inputs.labeled) + np.flatnonzero(inputs.declared_unknown),
             mirror=bool(config.mirror),
-            turns=bool(config.turns),
+            turns=config.turns or "none",
             pretrained=pretrained
             and {
                 **pretrained.variables,

@@ -74,12 +74,9 @@ def choose_symmetry(
 
     few = sample(len(labeled))
     images = np.concatenate([labeled.images[few], pool.images[sample(len(pool))]])
-    mirror, turns = config.mirror, config.turns
-    if mirror is None:
-        mirror = symmetry.may_mirror(images, labeled.images[few], labels[few])
-    return replace(
-        config, mirror=mirror, turns=symmetry.has_upright(images) if turns is None else turns
-    )
+    evidence, mirror = (images, labeled.images[few], labels[few]), config.mirror
+    mirror = symmetry.may_mirror(*evidence) if mirror is None else mirror
+    return replace(config, mirror=mirror, turns=config.turns or symmetry.use_of_turns(*evidence))
 
 
 def choose_schedule(config: Config, method: Method, task: Task, began: float) -> Config:

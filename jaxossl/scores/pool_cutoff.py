@@ -1,34 +1,36 @@
 """A cutoff for runs with too few held-out labels, read off the pool's own scores."""
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from scipy.special import expit
 
 from jaxossl.scores.cutoff import Cutoff
 from jaxossl.scores.otsu import otsu
 
-KEEP = 0.95
+KEEP, SOURCE = 0.95, "the pool's scores"
 Scores = Float[np.ndarray, " images"]
 
 
-def weighted_cutoff(pool_scores: Scores, known: Scores) -> Cutoff:
-    """The score that 95% of the pool stays under, each image counting by its chance to be known."""
-    threshold = np.quantile(pool_scores, KEEP, weights=known + 1e-12, method="inverted_cdf")
-    return Cutoff(float(threshold), "the pool's scores")
+def known_part_cutoff(pool_scores: Scores, known: Bool[np.ndarray, " images"]) -> Cutoff:
+    """The score that 95% of the pool's `known` images stay under; of all, if there are none."""
+    return Cutoff(
+        float(np.quantile(pool_scores[known] if known.any() else pool_scores, KEEP)), SOURCE
+    )
 
 
 def pool_cutoff(pool_scores: Scores, labeled_scores: Scores) -> Cutoff:
-    """Where the pool has a second, higher mode, only the lower one counts as known.
+    """Cuts below a second, higher mode of the pool; without one, at its 95th percentile.
 
-    Labeled images score lower than new known ones, since the model was fitted to them. So their
-    cutoff serves as a floor, and alone only where there is no pool.
+    Known images have a long tail of high scores, so the cut is where the higher mode is 20 times
+    as likely. Labeled images score lower than new known ones, since the model was fitted to them:
+    their cutoff serves as a floor, and alone only where there is no pool.
     """
     floor = float(np.quantile(labeled_scores, KEEP, method="weibull"))
     if len(pool_scores) == 0:
         return Cutoff(floor, "the training labels' scores")
-    scale, shift = two_modes(pool_scores) or (0.0, 0.0)
-    cutoff = weighted_cutoff(pool_scores, expit(-scale * pool_scores - shift))
-    return Cutoff(max(cutoff.threshold, floor), cutoff.source)
+    modes = two_modes(pool_scores)
+    cut = (np.log(20) - modes[1]) / modes[0] if modes else np.quantile(pool_scores, KEEP)
+    return Cutoff(max(float(cut), floor), SOURCE)
 
 
 def two_modes(scores: Scores) -> tuple[float, float] | None:

@@ -1,0 +1,170 @@
+"""Times a second-stage step of PAF, 640 images of 32×32, beside PyTorch in the same run.
+
+    python benchmarks/step.py --backbone small wrn-28-2 [--torch eager usual tuned]
+
+Our step draws and augments its images. PyTorch runs as
+    eager   float32, channels last, on a batch that is ready, so its input costs nothing
+    usual   float32, with torchvision's Pillow augmentation in loader workers, as papers' code runs
+    tuned   bfloat16, channels last, compiled, fused SGD and one CUDA graph, on a ready batch
+"""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import time
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the GPU too
+
+import numpy as np
+import torch
+from common import random_task
+
+from jaxossl import runtime
+from jaxossl.crosscheck import networks, paf_reference
+from jaxossl.methods.paf import Paf
+from jaxossl.training.timing import stage_runners
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CLASSES = 6
+SIZES = {"first": 64, "second": 64, "upright": 64, "weak": 128, "strong": 128}
+
+
+class SmallPafNet(networks.SmallNet):
+    def __init__(self):
+        super().__init__(CLASSES, size=32)
+        self.classify, self.fc = self.fc, torch.nn.Identity()
+        self.projection, self.turn = (networks.two_layers(128, 128, n) for n in (128, 4))
+
+    def features(self, x):
+        return self((x - 0.5) / 0.25)
+
+
+def torch_network(backbone):
+    if backbone == "small":
+        return SmallPafNet()
+    depth, width = map(int, backbone.split("-")[1:])
+    return paf_reference.PafNet(CLASSES, depth, width)
+
+
+class PillowBatches(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        from PIL import Image
+        from torchvision import transforms
+
+        rng = np.random.default_rng()
+        images = rng.integers(0, 256, (2000, 32, 32, 3), np.uint8)
+        weak = [
+            transforms.RandomHorizontalFlip(),
+            transforms.RandomCrop(32, 4, padding_mode="reflect"),
+        ]
+        strong = [
+            *weak,
+            transforms.RandAugment(),
+            transforms.ToTensor(),
+            transforms.RandomErasing(1),
+        ]
+        views = dict.fromkeys(SIZES, transforms.Compose([*weak, transforms.ToTensor()]))
+        views["strong"] = transforms.Compose(strong)
+        while True:
+            yield {
+                name: torch.stack(
+                    [views[name](Image.fromarray(x)) for x in rng.choice(images, size)]
+                )
+                for name, size in SIZES.items()
+            }
+
+
+def torch_runner(backbone, mode):
+    """A function that takes some steps, waits for them and returns their number."""
+    tuned, layout = (
+        mode == "tuned",
+        torch.contiguous_format if mode == "usual" else torch.channels_last,
+    )
+    net = torch_network(backbone).to(DEVICE, memory_format=layout)
+    optimizer = torch.optim.SGD(net.parameters(), 0.03, 0.9, 0, 5e-4, True, fused=tuned or None)
+    labels, weights = torch.randint(CLASSES, (64,), device=DEVICE), torch.rand(128, device=DEVICE)
+    if mode == "usual":
+        loader = torch.utils.data.DataLoader(
+            PillowBatches(), None, num_workers=min(12, os.cpu_count()), pin_memory=DEVICE == "cuda"
+        )
+        batches = ({k: x.to(DEVICE, non_blocking=True) for k, x in b.items()} for b in loader)
+    else:
+        ready = {
+            k: torch.rand(n, 3, 32, 32).to(DEVICE, memory_format=layout) for k, n in SIZES.items()
+        }
+        batches = itertools.repeat(ready)
+
+    def loss(views):
+        return sum(paf_reference.loss(net, views, labels, weights).values())
+
+    loss = torch.compile(loss, mode="max-autotune-no-cudagraphs") if tuned else loss
+
+    def step():
+        optimizer.zero_grad()
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=tuned):
+            value = loss(next(batches))
+        value.backward()
+        optimizer.step()
+
+    advance, count = as_cuda_graph(step) if tuned else step, 50 if DEVICE == "cuda" else 1
+
+    def run(step=step):  # a graph does not keep the step's tensors alive
+        for _ in range(count):
+            advance()
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        return count
+
+    run()
+    return run
+
+
+def as_cuda_graph(step):
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(3):
+            step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        step()
+    return graph.replay
+
+
+def milliseconds(run, seconds):
+    began, steps = time.perf_counter(), 0
+    while time.perf_counter() - began < seconds:
+        steps += run()
+    return 1e3 * (time.perf_counter() - began) / steps
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--backbone", nargs="+", default=["small", "wrn-28-2"])
+    parser.add_argument(
+        "--torch", nargs="+", default=["eager"], choices=["eager", "usual", "tuned"]
+    )
+    args = parser.parse_args()
+    torch.backends.cudnn.benchmark = True
+    for backbone in args.backbone:
+        task = random_task(backbone, pool=2000)
+        runners = {"jaxossl": next(stage_runners(task, Paf().stages(task)[1:]))}
+        runners |= {mode: torch_runner(backbone, mode) for mode in args.torch}
+        # Taking turns spreads any drift of the machine over both sides.
+        turns = [{name: milliseconds(run, 1.0) for name, run in runners.items()} for _ in range(5)]
+        ms = {name: round(statistics.median(turn[name] for turn in turns), 2) for name in runners}
+        ratios = {mode: round(ms[mode] / ms["jaxossl"], 2) for mode in args.torch}
+        about = {
+            "backbone": backbone,
+            "device": runtime.describe_devices(),
+            "torch": torch.__version__,
+        }
+        print(json.dumps(about | {"ms_per_step": ms, "times_as_fast_as": ratios}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
