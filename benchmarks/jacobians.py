@@ -20,8 +20,9 @@ from functools import partial
 import jax
 import numpy as np
 import torch
-from torch.nn import functional
 
+from jaxossl.crosscheck import networks
+from jaxossl.exchange.state_dict import state_dict
 from jaxossl.models.heads import Linear
 from jaxossl.models.network import Model, Network
 from jaxossl.models.wideresnet import WideResNet
@@ -32,43 +33,11 @@ CORES = os.cpu_count() or 1
 Jacobians = Callable[[np.ndarray], np.ndarray]
 
 
-def torch_logits(model: Model, layout: torch.memory_format) -> Callable:
-    """Variant D in evaluation mode, from one (height, width, 3) image to its logits."""
-    variables = jax.tree.map(lambda array: torch.tensor(np.asarray(array)), model.variables)
-    params = jax.tree.map(
-        lambda w: w.permute(3, 2, 0, 1).clone(memory_format=layout) if w.ndim == 4 else w,
-        variables["params"],
-    )
-    backbone, head = params["backbone"], params["logits"]
-    statistics = variables["batch_stats"]["backbone"]
-
-    def convolve(x, layer, stride=1):
-        kernel = layer["kernel"]
-        return functional.conv2d(x, kernel, stride=stride, padding=kernel.shape[-1] // 2)
-
-    def activate(x, layer, running):
-        x = functional.batch_norm(x, running["mean"], running["var"], layer["scale"], layer["bias"])
-        return functional.leaky_relu(x, 0.1)
-
-    def logits(image):
-        x = convolve(image[None], backbone["conv1"])
-        for group in (1, 2, 3):
-            for index in range(4):
-                name = f"block{group}_{index}"
-                block, running = backbone[name], statistics[name]
-                stride = 2 if group > 1 and index == 0 else 1
-                active = activate(x, block["bn1"], running["bn1"])
-                y = activate(convolve(active, block["conv1"], stride), block["bn2"], running["bn2"])
-                shortcut = convolve(active, block["shortcut"], stride) if index == 0 else x
-                x = shortcut + convolve(y, block["conv2"])
-        features = activate(x, backbone["bn1"], statistics["bn1"]).mean(dim=(0, 2, 3))
-        return features @ head["kernel"] + head["bias"]
-
-    return logits
-
-
 def torch_jacobians(model: Model, layout: torch.memory_format) -> Jacobians:
-    per_sample = torch.func.vmap(torch.func.jacrev(torch_logits(model, layout)))
+    net = networks.WideResNet(CLASSES).eval().requires_grad_(False)
+    net.load_state_dict({key: torch.from_numpy(array) for key, array in state_dict(model).items()})
+    net.to(memory_format=layout)
+    per_sample = torch.func.vmap(torch.func.jacrev(lambda image: net(image[None])[0]))
 
     def run(images: np.ndarray) -> np.ndarray:
         x = torch.from_numpy(images).permute(0, 3, 1, 2).contiguous(memory_format=layout)

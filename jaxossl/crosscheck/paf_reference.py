@@ -76,7 +76,8 @@ def loss(
 
 def updates(net: nn.Module, steps: int) -> Iterable[torch.optim.Optimizer]:
     """The optimiser at each step: Nesterov SGD, with no decay of biases or BatchNorm."""
-    decayed, spared = [], []
+    decayed: list[Tensor] = []
+    spared: list[Tensor] = []
     for name, parameter in net.named_parameters():
         (spared if "bn" in name or "bias" in name else decayed).append(parameter)
     groups = [{"params": decayed, "weight_decay": WEIGHT_DECAY}, {"params": spared}]

@@ -52,8 +52,9 @@ def calibrated(predictor: Predictor, labeled: Source) -> Predictor:
     """Set the cutoff by the images of the model's classes, which it must not have trained on."""
     known = labeled.select(np.isin(np.asarray(labeled.labels), predictor.classes))
     if len(known) < FEWEST_HELD_OUT:
+        some = ", ".join(predictor.classes[:10])
         raise InputError(
-            f"--labeled has {len(known)} images of the classes {', '.join(predictor.classes[:10])}. "
+            f"--labeled has {len(known)} images of the classes {some}. "
             f"A cutoff needs {FEWEST_HELD_OUT}. Give more, or name the outputs with --classes."
         )
     scored = predictor.score(readable(known, predictor.format))

@@ -156,7 +156,7 @@ def portable_network(network: Network, variables: Variables, shape: tuple[int, .
         weights, structure = jax.tree.flatten(own)
 
         def forward(weights: Any, inputs: Any) -> Any:
-            return module.apply(structure.unflatten(weights), inputs, False)
+            return module.apply(jax.tree.unflatten(structure, weights), inputs, False)
 
         def backward(weights: Any, inputs: Any, cotangent: Array) -> Any:
             return jax.vjp(functools.partial(forward, weights), inputs)[1](cotangent)[0]
@@ -185,7 +185,7 @@ def portable_detector(detector: Any, model: Model, shape: tuple[int, ...]) -> An
     weights, structure = jax.tree.flatten((model, detector))
 
     def score(weights: Any, images: Array, outputs: Outputs) -> Array:
-        model, detector = structure.unflatten(weights)
+        model, detector = jax.tree.unflatten(structure, weights)
         return detector(model, images, outputs)
 
     images = jax.ShapeDtypeStruct((1, *shape), jnp.float32)
