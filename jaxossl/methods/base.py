@@ -41,7 +41,7 @@ class Method(abc.ABC):
     """A frozen dataclass whose fields are its settings. Nothing that changes is kept on `self`."""
 
     paper_steps: ClassVar[int] = 10_000  # the whole published schedule
-    cpu_images: ClassVar[int] = 500_000  # the training images of a default run on a CPU
+    cpu_images: ClassVar[int] = 560_000  # the training images of a default run on a CPU
     uses_pool: ClassVar[bool] = True
 
     @abc.abstractmethod

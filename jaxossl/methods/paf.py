@@ -18,8 +18,8 @@ from jaxossl.methods.rounds import Round, Task
 from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
 from jaxossl.methods.views import light_and_heavy
 from jaxossl.models.heads import Linear, Mlp
-from jaxossl.scores.instability import Instability, Perturbation, Space, Statistic
 from jaxossl.scores.otsu import otsu
+from jaxossl.scores.paf_score import Instability, Perturbation, Space, Statistic
 from jaxossl.settings import Fraction, Positive
 
 

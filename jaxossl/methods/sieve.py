@@ -47,8 +47,6 @@ class Sieve(Method):
     threshold: The confidence that a pseudo-label needs, unless the pool's mean is lower.
     """
 
-    cpu_images = 560_000
-
     batch_size: int = 64
     unlabeled_batch_size: int = 256
     turn_batch_size: int = 128

@@ -24,7 +24,6 @@ class Supervised(Method):
     """
 
     uses_pool = False
-    cpu_images = 400_000
 
     batch_size: int = 128
     rate: float = 0.02

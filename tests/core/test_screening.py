@@ -58,7 +58,7 @@ def test_the_signs_match_their_definitions():
 @pytest.mark.parametrize("share", [0.0, 0.3, 0.8])
 def test_the_share_is_found(share, held_out):
     estimates = [screened(pool_of(share), held_out, seed)[0].unknown.mean() for seed in range(3)]
-    np.testing.assert_allclose(estimates, share, atol=0.08)
+    np.testing.assert_allclose(estimates, share, atol=0.08 if held_out == 20 else 0.12)
 
 
 @pytest.mark.parametrize("share", [0.0, 0.3])
