@@ -28,6 +28,8 @@ class NotStorableError(TypeError):
 
 def storable(cls: C) -> C:
     """Allow a dataclass or Linen module in stored models. Its name and fields join the format."""
+    if _CLASSES.get(cls.__name__, cls).__module__ != cls.__module__:
+        raise TypeError(f"Two storable classes are named {cls.__name__}. Rename one.")
     _CLASSES[cls.__name__] = cls
     return cls
 

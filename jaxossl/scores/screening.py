@@ -14,7 +14,7 @@ from scipy.special import expit
 
 from jaxossl.scores.graph import graph_scores
 from jaxossl.scores.pool_cutoff import two_modes
-from jaxossl.scores.signs import DISTANCE, Arrays, Screen, Signs
+from jaxossl.scores.signs import DISTANCE, Arrays, Screen, SieveSigns
 
 FEW = 50  # held-out images; with fewer, the pool's own structure has to help
 FITTED_ROWS, GRAPH_ROWS = 4096, 1500  # of the pool, to bound the time of a round
@@ -28,7 +28,7 @@ class Screening:
 
     pool: Float[np.ndarray, " pool"]
     held_out: Float[np.ndarray, " held_out"]
-    signs: Signs
+    signs: SieveSigns
     weights: Float[np.ndarray, " 4"]
 
     @property
@@ -49,7 +49,7 @@ class Screening:
 
 def screen(labeled: Arrays, labels: np.ndarray, held_out: Arrays, pool: Arrays) -> Screening:
     """Each set holds a network's outputs. `pool` is in random order and has no held-out image."""
-    signs, parts = Signs.fit(labeled, labels, pool), (pool, held_out, labeled)
+    signs, parts = SieveSigns.fit(labeled, labels, pool), (pool, held_out, labeled)
     few = len(held_out["logits"]) < FEW
     columns = np.concatenate([signs(part) for part in parts]).astype(float)
     size, hidden = len(pool["logits"]), len(held_out["logits"])

@@ -24,7 +24,7 @@ RIDGE = 0.01  # of a covariance's mean eigenvalue
 
 @storable
 @flax.struct.dataclass
-class Signs:
+class SieveSigns:
     """Fitted to the labeled images' class means, and to how the pool departs from them."""
 
     means: Float[np.ndarray, "classes width"]
@@ -32,7 +32,7 @@ class Signs:
     direction: Float[np.ndarray, " width"]
 
     @classmethod
-    def fit(cls, labeled: Arrays, labels: np.ndarray, pool: Arrays) -> "Signs":
+    def fit(cls, labeled: Arrays, labels: np.ndarray, pool: Arrays) -> "SieveSigns":
         known, others = (_unit(x["features"]).astype(float) for x in (labeled, pool))
         means = np.stack([known[labels == k].mean(0) for k in range(pool["logits"].shape[1])])
         # With fewer labels than features, most of their covariance is guesswork.
@@ -65,7 +65,7 @@ class Screen:
     also finds those that it never held.
     """
 
-    signs: Signs
+    signs: SieveSigns
     mixes: Float[np.ndarray, "4 2"]
     offsets: Float[np.ndarray, " 2"]
 

@@ -5,7 +5,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from jaxossl.scores.screening import screen
-from jaxossl.scores.signs import Signs
+from jaxossl.scores.signs import SieveSigns
 
 KNOWN, WIDTH = 4, 24
 CENTRES = 5 * np.linalg.qr(np.random.default_rng(0).normal(size=(WIDTH, 8)))[0].T
@@ -51,7 +51,9 @@ def test_the_signs_match_their_definitions():
         ]
         for x, residual, logits in zip(others, residuals, pool["logits"], strict=True)
     ]
-    np.testing.assert_allclose(Signs.fit(labeled, labels, pool)(pool)[:, :3], expected, atol=1e-3)
+    np.testing.assert_allclose(
+        SieveSigns.fit(labeled, labels, pool)(pool)[:, :3], expected, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("held_out", [3, 20])  # 12 in all is what 10 labels a class would leave
