@@ -96,7 +96,7 @@ def choose_schedule(config: Config, method: Method, task: Task, began: float) ->
     elif config.minutes is not None:
         steps = steps_within(60 * config.minutes - (time.monotonic() - began), task, stages)
     elif config.images is not None:
-        steps = max(len(stages), round(config.images / per_step))
+        steps = schedule.steps_for_images(stages, config.images)
     elif config.steps == "paper" or (config.protocol and not runtime.on_cpu()):
         steps = method.protocol_steps(task, in_full=config.steps == "paper")
     else:

@@ -1,5 +1,6 @@
 """How a run's steps are divided among stages, and a stage's among rounds."""
 
+import bisect
 from collections.abc import Sequence
 
 import numpy as np
@@ -32,6 +33,15 @@ def stage_steps(stages: Sequence[Stage], steps: int) -> list[int]:
 def images_per_step(stages: Sequence[Stage]) -> float:
     sizes = [stage.images_per_step for stage in stages]
     return float(np.average(sizes, weights=[stage.share for stage in stages]))
+
+
+def steps_for_images(stages: Sequence[Stage], images: int) -> int:
+    """The fewest steps that train on `images`, given the stages' floors and ceilings."""
+
+    def trained(steps: int) -> int:
+        return int(np.dot(stage_steps(stages, steps), [stage.images_per_step for stage in stages]))
+
+    return len(stages) + bisect.bisect_left(range(len(stages), images), images, key=trained)
 
 
 def round_starts(stage: Stage, steps: int) -> list[int]:

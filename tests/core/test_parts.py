@@ -19,7 +19,7 @@ from jaxossl.augment.symmetry import may_mirror, use_of_turns
 from jaxossl.methods import Stream, optimizers
 from jaxossl.models.backbones import build_backbone
 from jaxossl.models.convolution import convolve
-from jaxossl.training.schedule import stage_steps
+from jaxossl.training.schedule import stage_steps, steps_for_images
 from jaxossl.training.table import Sampler
 
 
@@ -65,6 +65,12 @@ def test_stages_share_all_steps_and_keep_their_floors(shapes, steps):
     assert sum(lengths) == steps and min(lengths) >= 1
     if steps >= sum(stage.floor for stage in stages):
         assert all(n >= stage.floor for n, stage in zip(lengths, stages, strict=True))
+
+
+def test_a_budget_of_images_allows_for_floors():
+    light = SimpleNamespace(share=0.01, floor=100, ceiling=np.inf, images_per_step=10)
+    heavy = SimpleNamespace(share=0.99, floor=1, ceiling=np.inf, images_per_step=100)
+    assert steps_for_images([light, heavy], 21_000) == 100 + 200
 
 
 def test_rows_are_drawn_by_weight_and_from_the_pool_while_a_source_is_empty():
