@@ -84,7 +84,7 @@ def from_writer(act: Callable[[], T]) -> T:
         _broadcast(b"" if result is None else storage.pack({"result": result}))
         return result
     message = _broadcast(b"")
-    reply = storage.unpack(message) if message else {"result": None}
+    reply: Any = storage.unpack(message) if message else {"result": None}
     if "error" in reply:
         raise (InputError if reply["input"] else RunError)(reply["error"])
     return reply["result"]

@@ -131,7 +131,7 @@ def earlier_choices(folder: Path, record: Mapping[str, Any], config: Config) -> 
     is_open = {key: getattr(config, key) is None for key in about.get("chosen", ())}
     if about.get("paper_schedule"):
         is_open["steps"] = config.steps == "paper"
-    chosen = {key: record.get(key) for key in is_open if is_open[key]}
+    chosen = {key: record[key] for key in is_open if is_open[key]}
     stored = _flat(record)
     for key, value in _flat(as_mapping(dataclasses.replace(config, **chosen))).items():
         if key not in FREE_TO_CHANGE and stored.get(key) != value:
@@ -148,7 +148,7 @@ def _versions() -> dict[str, str]:
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= (
             _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}

@@ -72,7 +72,7 @@ def plot(rows: Sequence[Row], baseline: str | None) -> Any:
         axes.grid(alpha=0.3)
     if series:
         columns = math.ceil(len(series) / LEGEND_ROWS)
-        place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": columns}
+        place: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": columns}
         legend = figure.legend(axes.containers, [" "] * len(series), **place)
         # Given as labels, names would be read as formulas, or hidden for a leading underscore.
         for text, label in zip(legend.get_texts(), series, strict=True):

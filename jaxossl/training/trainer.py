@@ -252,6 +252,6 @@ class Trainer:
         state = State(**saved["state"])
         optimizer = self.stages[self.number].optimizer(state.steps)
         structure = jax.tree.structure(jax.eval_shape(optimizer.init, state.variables["params"]))
-        state = dataclasses.replace(state, optimizer=structure.unflatten(state.optimizer))
+        state = dataclasses.replace(state, optimizer=jax.tree.unflatten(structure, state.optimizer))
         log.info("Resuming from step %s.", f"{self._run_step(int(state.step)):,}")
         return jax.device_put(state, runtime.replicated())

@@ -33,7 +33,7 @@ def finished(tmp_path_factory):
     out = tmp_path_factory.mktemp("finished")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "steps_within", lambda *_: 12)
-        fit(out)
+        fit(out, checkpoint_seconds=1e6)
     return out
 
 
@@ -171,3 +171,9 @@ def test_a_full_disk_under_the_curves_is_an_error_and_no_hang(tmp_path, monkeypa
         (tmp_path / "history.jsonl").unlink()
         (tmp_path / "history.jsonl").symlink_to("/dev/full")
         history.add(1, "train", 0.0, {"loss": 1.0})
+
+
+def test_a_runs_config_file_asks_for_the_same_plan(finished):
+    again = run_folder.as_mapping(resolve(finished / "config.yaml", {}))
+    record = run_folder.read_record(finished)
+    assert again == {key: record[key] for key in again} | {"minutes": None}

@@ -14,7 +14,7 @@ from tests.helpers import command, open_set_files
 
 pytestmark = pytest.mark.slow
 PAF = ["--method", "paf", "--backbone", "small-8", "--set", "batch_scale=0.0625"]
-OFTEN = ["--set", "checkpoint_seconds=0"]
+OFTEN, SELDOM = ["--set", "checkpoint_seconds=0"], ["--set", "checkpoint_seconds=1e6"]
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def assert_same_run(one, other):
 
 
 def test_paf_killed_round_a_stage_change_and_a_refresh_ends_bit_for_bit(train, tmp_path):
-    # 23 steps of warm-up, and then refreshes before steps 23 and 49.
+    # 20 steps of warm-up, and then refreshes before steps 20 and 47.
     arguments, out = [*train, *PAF, "--steps", 75], tmp_path / "broken"
     Process(cli, *arguments, "--out", tmp_path / "unbroken").ends()
     for step in (10, 35):
@@ -50,7 +50,7 @@ def test_paf_killed_round_a_stage_change_and_a_refresh_ends_bit_for_bit(train, t
 
 
 def test_twenty_kills_lose_only_the_steps_since_the_last_checkpoint(train, tmp_path):
-    arguments, out = [*train, *TOY, "--steps", 90], tmp_path / "broken"
+    arguments, out = [*train, *TOY, "--steps", 150], tmp_path / "broken"
     Process(cli, *arguments, "--out", tmp_path / "unbroken").ends()
     rng, during_a_save = random.Random(0), 0
     for kill in range(20):
@@ -59,7 +59,7 @@ def test_twenty_kills_lose_only_the_steps_since_the_last_checkpoint(train, tmp_p
         if kill % 4 == 0:  # while it starts, restores or compiles
             time.sleep(rng.uniform(0, 0.8))
         else:
-            goal = min(before + rng.randint(1, 4), 85)
+            goal = min(before + rng.randint(3, 5), 140)
             process.until(lambda goal=goal: newest(out) >= goal)
             if kill % 2:
                 process.until(lambda: is_saving(out))
@@ -70,14 +70,14 @@ def test_twenty_kills_lose_only_the_steps_since_the_last_checkpoint(train, tmp_p
         assert before == 0 or f"step {before}." in process.output or kill % 4 == 0
         assert newest(out) >= seen
         during_a_save += is_saving(out)
-    assert during_a_save >= 2 and newest(out) > 30  # the second stage begins at step 30
+    assert during_a_save >= 2 and newest(out) > 50  # the second stage begins at step 50
     Process(cli, *arguments, "--out", out).ends()
     assert_same_run(out, tmp_path / "unbroken")
     assert not [*out.rglob("*tmp*"), *out.rglob(".partial*")]
 
 
 def test_sigterm_saves_and_a_second_process_is_refused_meanwhile(train, tmp_path):
-    arguments = [*train, *TOY, "--steps", 300_000, "--set", "checkpoint_seconds=1e6"]
+    arguments = [*train, *TOY, "--steps", 300_000, *SELDOM]
     history = tmp_path / "history.jsonl"
     first = Process(cli, *arguments, "--out", tmp_path)
     first.until(lambda: history.exists() and history.stat().st_size)
@@ -131,7 +131,7 @@ def test_a_run_that_fills_a_real_disk_goes_on_when_there_is_room(train, tmp_path
     """The disk is a tmpfs in a mount namespace of its own. One checkpoint fits, two do not."""
     if subprocess.run("unshare -Urm true", shell=True, capture_output=True).returncode:
         pytest.skip("needs user namespaces")
-    run = command(*train, *TOY, "--steps", 90, "--out", tmp_path / "run")
+    run = command(*train, *TOY, *SELDOM, "--steps", 90, "--out", tmp_path / "run")
     script = ["unshare", "-Urm", "sh", "-c", FILLING, tmp_path, *run]
     done = subprocess.run(script, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if done.returncode == 99:

@@ -71,6 +71,7 @@ def toy_task(on_device=False, **changes):
 
 def toy_trainer(folder=None, method=None, task=None, **options):
     task = task or toy_task()
+    options = {"checkpoint_seconds": 1e6, **options}  # never by the clock
     return Trainer(task, (method or Toy()).stages(task), STEPS, folder, **options)
 
 

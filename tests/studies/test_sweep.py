@@ -74,12 +74,8 @@ def test_a_sweep_outlasts_failures_and_a_stop_and_then_skips_what_is_done(study,
     slip.write_text(
         "from tests.faults.toy import Toy\nclass Slip(Toy):\n    def begin(self, run): 1 / 0\n"
     )
-    methods = [
-        {"method": METHOD, "name": "nan", "nan_from": 1},
-        f"{slip}:Slip",
-        METHOD,
-        "supervised",
-    ]
+    diverging = {"method": METHOD, "name": "nan", "nan_from": 1}
+    methods = [diverging, f"{slip}:Slip", METHOD, "supervised"]
     study.write_text(yaml.safe_dump(STUDY | {"methods": methods, "seeds": 0, "images": 600}))
     out = study.with_name("out")
     arguments = ["sweep", study, "--data", data, "--out", out]
