@@ -2,15 +2,11 @@
 
 from jaxossl.scores.confidence import doubt, energy, margin, top_probability
 from jaxossl.scores.cutoff import calibrated_cutoff
-
-# Loaded later, this module would replace the function `instability`, which shares its name.
-from jaxossl.scores.paf_score import Instability
 from jaxossl.scores.otsu import otsu
 from jaxossl.scores.perturbation import confidence_variance, fixed_views, instability, mean_margin
 from jaxossl.scores.share import estimate_share
 
 __all__ = [
-    "Instability",
     "calibrated_cutoff",
     "confidence_variance",
     "doubt",
