@@ -75,7 +75,7 @@ def with_memory_bank(simclr: Stage, temperature: float) -> Stage:
         return {"contrastive": term}, {**memory, "bank": written}
 
     (stream,) = simclr.streams
-    single = replace(stream, size=2 * stream.size, views={"first": stream.views["first"]})
+    single = replace(stream, views={"first": stream.views["first"]})
     return replace(simclr, streams=(single,), begin=begin, loss=loss)
 
 

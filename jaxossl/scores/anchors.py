@@ -47,7 +47,7 @@ def _tile(embeddings: Array, tile: Array, anchors: Array, labels: Array) -> Near
     return nearest_classes(embeddings, anchors, labels)
 
 
-def _cosines(embeddings: Array, anchors: Array) -> Float[Array, "images anchors"]:
+def _cosines(embeddings: Array, anchors: Any) -> Float[Array, "images anchors"]:
     return jnp.matmul(unit(embeddings), unit(anchors).T, precision="highest")
 
 
@@ -57,7 +57,7 @@ class AnchorDistance:
     """−p: how far the teacher puts an image from every anchor."""
 
     teacher: Model
-    anchors: Float[Array, "anchors width"]
+    anchors: Float[Array | np.ndarray, "anchors width"]
 
     def __call__(self, model: Model, images: Array, outputs: Outputs) -> Float[Array, " batch"]:
         return -_cosines(self.teacher(images)["projection"], self.anchors).max(axis=1)
