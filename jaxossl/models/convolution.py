@@ -1,5 +1,9 @@
-"""Convolution with PyTorch's padding, in the forms that XLA runs fastest."""
+"""Convolution with PyTorch's padding. On a CPU it takes the forms that XLA runs fastest there."""
 
+import functools
+import os
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -10,10 +14,22 @@ from jaxossl import runtime
 Maps = Float[Array, "batch height width channels"]
 Kernel = Float[Array, "k k channels features"]
 
+FEW_CHANNELS = 4
+PART_BYTES, MOST_PARTS = 2**19, 16  # more parts would gain little, and compile slowly
+SPLIT = int(os.environ.get("SPLIT", 1))
+
 
 def convolve(x: Maps, kernel: Kernel, stride: int, train: bool) -> Maps:
-    if runtime.on_cpu() and -(-max(x.shape[1:3]) // stride) < len(kernel):
+    """Pads by k // 2 on every side. With `train`, a CPU can differentiate in reverse mode only."""
+    k, (_, height, width, channels) = len(kernel), x.shape
+    if not runtime.on_cpu():
+        return _plain(x, kernel, stride)
+    if -(-max(height, width) // stride) < k:
         return _as_matrix(x, kernel, stride)
+    if stride == 2 and channels <= FEW_CHANNELS and k > 1 and height % 2 == width % 2 == 0:
+        (x, kernel), stride = _fold_pixels(x, kernel), 1
+    if train and jax.device_count() == 1:
+        return _in_parts(x, kernel, stride)
     return _plain(x, kernel, stride)
 
 
@@ -24,8 +40,54 @@ def _plain(x: Maps, kernel: Kernel, stride: int) -> Maps:
 
 
 def _as_matrix(x: Maps, kernel: Kernel, stride: int) -> Maps:
-    """For maps smaller than the kernel, which XLA's CPU back end convolves 50 times slower."""
+    """For maps smaller than the kernel, which XLA convolves 50 times slower."""
     k, (_, height, width, channels) = len(kernel), x.shape
     padded = jnp.pad(x, [(0, 0), (k // 2, k // 2), (k // 2, k // 2), (0, 0)])
     taps = [padded[:, i : i + height : stride, j : j + width : stride] for i, j in np.ndindex(k, k)]
     return jnp.concatenate(taps, axis=-1) @ kernel.reshape(k * k * channels, -1)
+
+
+def _fold_pixels(x: Maps, kernel: Kernel) -> tuple[Maps, Kernel]:
+    """Fold 2×2 pixels into channels, making stride 2 stride 1: XLA is slow on few channels."""
+
+    def fold(maps: Maps) -> Maps:
+        count, height, width, channels = maps.shape
+        blocks = maps.reshape(count, height // 2, 2, width // 2, 2 * channels).swapaxes(2, 3)
+        return blocks.reshape(count, height // 2, width // 2, 4 * channels)
+
+    before = len(kernel) // 2 % 2  # so that the kernel's centre starts its middle block
+    padded = jnp.pad(kernel, [(before, before + 1)] * 2 + [(0, 0)] * 2)
+    return fold(x), jnp.moveaxis(fold(jnp.moveaxis(padded, 3, 0)), 0, 3)
+
+
+def _parts(x: Maps, most: int) -> int:
+    return int(np.clip(x.size * x.dtype.itemsize // PART_BYTES, 1, min(most, len(x))))
+
+
+def _by_core(function, *arrays):
+    parts = _parts(arrays[0], SPLIT)
+    return jnp.concatenate([function(*p) for p in zip(*(jnp.array_split(a, parts) for a in arrays))])
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _in_parts(x: Maps, kernel: Kernel, stride: int) -> Maps:
+    return _by_core(lambda x: _plain(x, kernel, stride), x)
+
+
+def _forward(x: Maps, kernel: Kernel, stride: int) -> tuple[Maps, tuple[Maps, Kernel]]:
+    return _in_parts(x, kernel, stride), (x, kernel)
+
+
+def _backward(stride: int, saved: tuple[Maps, Kernel], g: Maps) -> tuple[Maps, Kernel]:
+    """The kernel's gradient transposes the batch, which is twice as fast in parts that fit cache."""
+    x, kernel = saved
+
+    def pull_back(x: Maps, g: Maps) -> tuple[Maps, Kernel]:
+        return jax.vjp(functools.partial(_plain, stride=stride), x, kernel)[1](g)
+
+    count = _parts(x, MOST_PARTS)
+    parts = zip(jnp.array_split(x, count), jnp.array_split(g, count), strict=True)
+    return _by_core(lambda x, g: pull_back(x, g)[0], x, g), sum(pull_back(*part)[1] for part in parts)
+
+
+_in_parts.defvjp(_forward, _backward)

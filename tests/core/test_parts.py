@@ -87,7 +87,18 @@ def test_rows_are_drawn_by_weight_and_from_the_pool_while_a_source_is_empty():
 
 
 @pytest.mark.parametrize(
-    ("side", "k", "stride"), [(2, 3, 1), (4, 3, 2), (7, 3, 2), (8, 3, 1), (8, 5, 2), (6, 1, 2)]
+    ("side", "k", "stride"),
+    [
+        (2, 3, 1),
+        (4, 3, 2),
+        (7, 3, 2),
+        (8, 3, 1),
+        (8, 5, 2),
+        (8, 3, 2),
+        (16, 7, 2),
+        (6, 1, 2),
+        (48, 3, 1),
+    ],
 )
 def test_convolution_and_its_gradients_match_scipy(side, k, stride):
     rng = np.random.default_rng(0)
