@@ -8,7 +8,7 @@ u of being unknown (scores/screening.py), a sharpened label q and a weight w. Be
 The held-out images enter no loss, so they stand for test images. docs/sieve.md has the reasons.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -27,7 +27,7 @@ from jaxossl.models.heads import Linear
 from jaxossl.scores.cutoff import Cutoff, calibrated_cutoff
 from jaxossl.scores.pool_cutoff import known_part_cutoff
 from jaxossl.scores.screening import Screening, screen
-from jaxossl.scores.share import Share, estimate_share
+from jaxossl.scores.share import estimate_share
 from jaxossl.scores.signs import Arrays, ScreenThenDoubt
 from jaxossl.settings import Fraction, Positive
 
@@ -155,7 +155,7 @@ class Sieve(Method):
         detector, u = screening.detector(pool), screening.unknown
         classes = pool["logits"].argmax(axis=1)
         bounds = estimate_share(screening.held_out, task.held_out_labels, screening.pool, classes)
-        share = Share(float(u.mean()), min(bounds.low, u.mean()), max(bounds.high, u.mean()))
+        share = replace(bounds, estimate=float(np.clip(u.mean(), bounds.low, bounds.high)))
 
         if share.estimate > FOREIGN_SHARE and len(task.held_out):
             threshold = calibrated_cutoff(detector.score(held_out)).threshold

@@ -1,8 +1,34 @@
 # Every method on one short, equal budget, which a CPU can afford.
 config: paf/mnist
-methods: [supervised, pseudolabel, fixmatch, uda, uasd, ds3l, ccssl, t2t, t2t-no-pretrain, orca,
-          orca-no-pretrain, openmatch, iomatch, openldn, opencos, csi, paf, wad, sieve]
+methods:
+  - supervised
+  # A control: the labels alone, under the plain shifts that the baselines give them.
+  - {name: supervised with weak views, method: supervised, strong_views: false}
+  - sieve
+  - paf
+  - wad
+  - pseudolabel
+  - fixmatch
+  - uda
+  - uasd
+  - ds3l
+  - ccssl
+  - t2t
+  - t2t-no-pretrain
+  - orca
+  - orca-no-pretrain
+  - openmatch
+  - iomatch
+  - openldn
+  - opencos
+  - csi
 mismatches: [0.3, 0.6]
 seeds: [0]
 images: 150000
-backbone: small
+backbone: small-16
+optimizer: muon  # the papers' optimisers need far longer schedules
+pool_size: 6000
+csi.views: 2
+orca.novel_classes: 4
+orca-no-pretrain.novel_classes: 4
+openldn.novel_classes: 4
