@@ -36,7 +36,7 @@ def pool_cutoff(pool_scores: Scores, labeled_scores: Scores) -> Cutoff:
 def two_modes(scores: Scores) -> tuple[float, float] | None:
     """Fit two Gaussians of one variance; the upper one has log-odds scale · score + shift.
 
-    Returns (scale, shift), or None if their sum has a single mode.
+    Returns (scale, shift), or None if the scores have a single mode.
     """
     x = np.asarray(scores, np.float64)
     upper = (x > otsu(x)).astype(float)
@@ -49,7 +49,7 @@ def two_modes(scores: Scores) -> tuple[float, float] | None:
         scale, prior = (high - low) / variance, np.log(weights[1].sum() / weights[0].sum())
         shift = prior - scale * (low + high) / 2
         upper = expit(scale * x + shift)
-    between = np.linspace(low, high, 50)
-    density = np.logaddexp(0, scale * between + shift) - (between - low) ** 2 / (2 * variance)
-    falls, rises = np.flatnonzero(np.diff(density) < 0), np.flatnonzero(np.diff(density) > 0)
-    return (scale, shift) if len(falls) and len(rises) and falls[0] < rises[-1] else None
+    # A skewed mode also fits two Gaussians well, so the scores themselves must show the dip.
+    counts, _ = np.histogram(x, 10, (low - variance**0.5, high + variance**0.5))
+    rims = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])
+    return (scale, shift) if (counts < 0.85 * rims - 2 * np.sqrt(rims)).any() else None

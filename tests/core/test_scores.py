@@ -85,4 +85,6 @@ def test_pool_cutoff_keeps_the_known_mode_and_rejects_the_other(unknown):
 def test_one_mode_is_not_split():
     rng = np.random.default_rng(0)
     assert two_modes(rng.normal(size=5000)) is None
+    assert two_modes(-rng.exponential(size=5000)) is None
+    assert two_modes(rng.lognormal(size=5000)) is None
     assert two_modes(np.zeros(100)) is None
