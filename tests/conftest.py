@@ -6,6 +6,9 @@ import hypothesis
 import pytest
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Idle BLAS threads spin, which starves the other test workers.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Tests never touch the user's cache. Workers and subprocesses inherit this one.
 if "JAXOSSL_TEST_CACHE" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="jaxossl-tests-")

@@ -11,6 +11,7 @@ import numpy as np
 import scipy.optimize
 from jaxtyping import Float
 from scipy.special import expit
+from threadpoolctl import threadpool_limits
 
 from jaxossl.scores.graph import graph_scores
 from jaxossl.scores.pool_cutoff import two_modes
@@ -47,6 +48,7 @@ class Screening:
         return Screen(self.signs, np.float32(mixes / spread), np.float32(offsets))
 
 
+@threadpool_limits.wrap(1)  # on matrices this small, BLAS threads only fight XLA's
 def screen(labeled: Arrays, labels: np.ndarray, held_out: Arrays, pool: Arrays) -> Screening:
     """Each set holds a network's outputs. `pool` is in random order and has no held-out image."""
     signs, parts = SieveSigns.fit(labeled, labels, pool), (pool, held_out, labeled)

@@ -9,7 +9,7 @@ import pytest
 import jaxossl
 from jaxossl.errors import InputError
 from jaxossl.models.portable import Program
-from jaxossl.scores.instability import Instability
+from jaxossl.scores.paf_score import Instability
 from tests import helpers
 from tests.exchange import made, own_code
 

@@ -15,7 +15,7 @@ from jaxossl.errors import InputError
 from jaxossl.exchange.export import export
 from jaxossl.models.small import SmallNet
 from jaxossl.scores.cutoff import Cutoff
-from jaxossl.scores.instability import Instability
+from jaxossl.scores.paf_score import Instability
 from tests import helpers
 from tests.exchange import made, own_code
 from tests.pretrained import tiny
