@@ -32,12 +32,14 @@ def fit(
     from jaxossl.runs.pipeline import run
 
     sources = {"labeled": labeled, "unlabeled": unlabeled, "test": test, "data": data}
-    return run(resolve(config, settings), None if out is None else Path(out), **sources)[0]
+    return run(
+        resolve(config, settings), None if out is None else Path(out).expanduser(), **sources
+    )[0]
 
 
 def load(run: str | Path) -> Predictor:
     """The model of a run folder. Loading runs no code from it."""
-    return load_predictor(Path(run))
+    return load_predictor(Path(run).expanduser())
 
 
 def predict(run: str | Path | Predictor, images: Any) -> dict[str, np.ndarray]:

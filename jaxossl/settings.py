@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import os
 import types
 import typing
 from collections.abc import Mapping
@@ -49,7 +50,7 @@ def _checked(key: str, value: Any, hint: Any) -> Any:
             expected += [repr(choice) for choice in typing.get_args(option)]
         elif typing.get_origin(option) is Annotated:
             kind, words, holds = typing.get_args(option)
-            typed = _as_number(value, kind)
+            typed = os.fspath(value) if isinstance(value, os.PathLike) else _as_number(value, kind)
             if type(typed) is kind and holds(typed):
                 return typed
             expected.append(words)

@@ -49,7 +49,8 @@ def describe(value: Any, arrays: dict[str, np.ndarray], where: str = "") -> Any:
         return {"dict": {k: describe(item, arrays, f"{where}/{k}") for k, item in value.items()}}
     if _CLASSES.get(type(value).__name__) is not type(value):
         raise NotStorableError(type(value).__name__)
-    names = [field.name for field in dataclasses.fields(value) if field.name not in _LINEN_FIELDS]
+    stored: Any = value
+    names = [field.name for field in dataclasses.fields(stored) if field.name not in _LINEN_FIELDS]
     fields = {name: describe(getattr(value, name), arrays, f"{where}/{name}") for name in names}
     return {"class": type(value).__name__, "fields": fields}
 

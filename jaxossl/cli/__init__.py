@@ -9,7 +9,7 @@ from jaxossl.cli import exchange, predicting, studies, training
 from jaxossl.errors import InputError, RunError
 
 app = typer.Typer(
-    help="Open-set semi-supervised learning: a classifier, an unknown-detector and a screened pool.",
+    help="Open-set semi-supervised learning: a classifier, an unknown-detector, a screened pool.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

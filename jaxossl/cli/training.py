@@ -60,7 +60,12 @@ def train(
     began = time.monotonic()
     from jaxossl.runs.config import parse_assignments, resolve
 
-    flags = {"method": method, "backbone": backbone, "image_size": image_size, "seed": seed}
+    flags: dict[str, Any] = {
+        "method": method,
+        "backbone": backbone,
+        "image_size": image_size,
+        "seed": seed,
+    }
     flags |= {"steps": steps, "minutes": minutes, "mismatch": mismatch}
     overrides = parse_assignments(assignments or ()) | {
         k: v for k, v in flags.items() if v is not None

@@ -186,7 +186,9 @@ def array_store(values: Any, name: str = "") -> Store:
         raise InputError(f"{what}. Give uint8 or float pixels, or float embeddings.")
     if array.ndim == 2 and array.dtype.kind == "f":
         return EmbeddingStore(array, name)
-    if array.ndim == 3 and array.shape[-1] in (1, 3, 4) and array.shape[1] > 4:
+    if array.ndim == 2 and array.dtype == np.uint8 and array.shape[0] == array.shape[1]:
+        array = array[None]  # one grey image
+    elif array.ndim == 3 and array.shape[-1] in (1, 3, 4) and array.shape[1] > 4:
         array = array[None]  # one image, not a stack of grey ones a few pixels wide
     if array.ndim == 3 or (array.ndim == 4 and array.shape[-1] in (1, 3, 4)):
         return ArrayStore(array, name)

@@ -56,24 +56,18 @@ class Comparison:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Findings:
-    """Everything that the run's results and its report are written from.
+class Results:
+    """What learning found.
 
     Attributes:
-        pool: Its labels are the hidden truth where a protocol knows it.
-        declared_unknown: The pool images that the user marked as unknown.
         held_out_accuracy: On `held_out_count` labeled images that the classifier was not fitted to.
         seconds: Of training, over all starts.
         notes: Sentences for the user.
     """
 
-    method: str
-    backbone: str
     labeled: Scored
     pool: Scored
     test: Scored | None
-    declared_unknown: Bool[np.ndarray, " pool"]
-    cutoff: Cutoff
     share: Share | None
     held_out_accuracy: float | None
     held_out_count: int
@@ -81,3 +75,17 @@ class Findings:
     steps: int
     seconds: float
     notes: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Findings(Results):
+    """Everything that a run's files and its report are written from.
+
+    The pool's labels are the hidden truth where a protocol knows it. `declared_unknown` marks the
+    pool images that the user called unknown.
+    """
+
+    method: str
+    backbone: str
+    declared_unknown: Bool[np.ndarray, " pool"]
+    cutoff: Cutoff

@@ -21,7 +21,7 @@ def read_json(path: Path) -> Any:
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(
             f"{path.parent} has no {path.name}, so it is not a finished run. Check the path, or "
-            "repeat the train command to finish the run."
+            "repeat the train command to finish the run. An imported model has no pool, so none."
         ) from None
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {error}. Restore it from a copy.") from error

@@ -5,6 +5,7 @@ import scipy.special
 
 from jaxossl.frozen.learner import LEAST_ANCHORS
 from jaxossl.scores.cutoff import Cutoff, calibrated_cutoff
+from jaxossl.scores.pool_cutoff import SOURCE
 
 
 def clearly_worse(right: np.ndarray, right_before: np.ndarray) -> bool:
@@ -39,4 +40,4 @@ def choose_cutoff(held_out: np.ndarray, pool: np.ndarray, keep: float) -> Cutoff
     # With too few labels, mirror the pool's lower half, which is known unless most of the pool
     # is not. It errs towards keeping images, and keeps every held-out one.
     low, median = np.quantile(pool, [0.05, 0.5])
-    return Cutoff(float(np.max([2 * median - low, *held_out])), "pool scores")
+    return Cutoff(float(np.max([2 * median - low, *held_out])), SOURCE)

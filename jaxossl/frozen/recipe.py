@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+from threadpoolctl import threadpool_limits
 
 from jaxossl.errors import InputError
 from jaxossl.frozen.calibration import choose_cutoff, clearly_worse, confidence_scale
@@ -58,6 +59,7 @@ class FrozenFit:
         return np.concatenate(logits), np.concatenate(scores)
 
 
+@threadpool_limits.wrap(1)  # many small products, on which BLAS threads mostly spin
 def fit_frozen(
     labeled: Features,
     labels: Int[np.ndarray, " labeled"],
@@ -189,7 +191,7 @@ def _notes(
     held_out: np.ndarray, drawn: int, anchors: int, cutoff: Cutoff, share: Share
 ) -> list[str]:
     notes = []
-    if anchors < LEAST_ANCHORS:
+    if drawn and anchors < LEAST_ANCHORS:
         notes.append(
             f"The pool has too few distinct images to learn from ({anchors}; it takes "
             f"{LEAST_ANCHORS}), so the model rests on the labels alone."

@@ -9,11 +9,9 @@ import numpy as np
 
 from jaxossl.methods.rounds import Round, Task
 from jaxossl.methods.stage import Stage
-from jaxossl.scores.cutoff import Cutoff
+from jaxossl.scores.cutoff import FEWEST_HELD_OUT, Cutoff
 from jaxossl.scores.detectors import Detector, Softmax
 from jaxossl.scores.share import Share
-
-FEWEST_HELD_OUT = 19  # the largest of fewer scores keeps under 95% of known images
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +39,6 @@ class Method(abc.ABC):
     """A frozen dataclass whose fields are its settings. Nothing that changes is kept on `self`."""
 
     paper_steps: ClassVar[int] = 10_000  # the whole published schedule
-    cpu_images: ClassVar[int] = 560_000  # the training images of a default run on a CPU
     uses_pool: ClassVar[bool] = True
 
     @abc.abstractmethod
@@ -56,6 +53,10 @@ class Method(abc.ABC):
         """How many of each class's labeled images to hide in the pool, to calibrate the cutoff."""
         tenth = counts // 10
         return tenth if not on_protocol and tenth.sum() >= FEWEST_HELD_OUT else 0 * tenth
+
+    def cpu_images(self, task: Task) -> int:
+        """The training images of a default run on a CPU."""
+        return 560_000
 
     def finish(self, run: Round) -> Verdict:
         return Verdict()

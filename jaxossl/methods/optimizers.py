@@ -110,7 +110,7 @@ def _orthogonalise_kernels(updates: Any) -> Any:
         stacked = jnp.stack([leaves[index].reshape(-1, shape[-1]) for index in indices])
         for index, matrix in zip(indices, orthogonalise(stacked), strict=True):
             leaves[index] = matrix.reshape(shape)
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def orthogonalise(matrices: Float[Array, "batch rows columns"]) -> Array:

@@ -27,6 +27,7 @@ class Task:
         take: Gives the uint8 images of some rows.
         labels: One for each row; −1 in the pool, which includes the held-out rows.
         held_out, held_out_labels: Labeled images hidden in the pool. No loss may use their labels.
+        held_out_copies: Pool rows with the pixels of a held-out image.
         declared_unknown: Pool rows that the user marked as belonging to no known class.
         mirror: Whether a mirrored image is still a likely image of its class.
         turns: What quarter turns of the images are good for.
@@ -40,6 +41,7 @@ class Task:
     backbone: nn.Module
     held_out: Rows = field(default_factory=lambda: np.zeros(0, int))
     held_out_labels: Rows = field(default_factory=lambda: np.zeros(0, int))
+    held_out_copies: Rows = field(default_factory=lambda: np.zeros(0, int))
     declared_unknown: Rows = field(default_factory=lambda: np.zeros(0, int))
     mirror: bool = True
     turns: Turns = "predict"

@@ -3,9 +3,10 @@
 Each round, the moving average of the network scans part of the pool. It gives every image a chance
 u of being unknown (scores/screening.py), a sharpened label q and a weight w. Between rounds,
 
-    loss = CE(labeled) + CE(turn) + 2·mean(w · CE(q, p)) + mean BCE(unknown logit; u).
+    loss = CE(labeled) + CE(turn) + 2t·mean(w · CE(q, p)) + mean BCE(unknown logit; u),
 
-The held-out images enter no loss, so they stand for test images. docs/sieve.md has the reasons.
+where t goes from 0 to 1 over the run. The held-out images enter no loss, so they stand for test
+images. docs/sieve.md has the reasons.
 """
 
 from dataclasses import dataclass, replace
@@ -17,15 +18,15 @@ import numpy as np
 import optax
 from scipy.special import softmax
 
-from jaxossl import augment
+from jaxossl import augment, runtime
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.base import FEWEST_HELD_OUT, Method, Verdict
+from jaxossl.methods.base import Method, Verdict
 from jaxossl.methods.rounds import Round, Rows, Task
 from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
 from jaxossl.methods.views import light_and_heavy
 from jaxossl.models.heads import Linear
-from jaxossl.scores.cutoff import Cutoff, calibrated_cutoff
-from jaxossl.scores.pool_cutoff import known_part_cutoff
+from jaxossl.scores.cutoff import calibrated_cutoff
+from jaxossl.scores.pool_cutoff import few_labels_cutoff
 from jaxossl.scores.screening import Screening, screen
 from jaxossl.scores.share import estimate_share
 from jaxossl.scores.signs import Arrays, ScreenThenDoubt
@@ -43,11 +44,13 @@ SCANNED_LABELS = 4096
 @dataclass(frozen=True, kw_only=True)
 class Sieve(Method):
     """Attributes:
+    batch_size: Of labeled images: 64, and up to 192 in a CPU's short run over many labels.
+    unlabeled_weight: Of the pseudo-labels at the end of the run. It rises from 0.
     warm_up: The share of the run before the first screening.
     threshold: The confidence that a pseudo-label needs, unless the pool's mean is lower.
     """
 
-    batch_size: int = 64
+    batch_size: int | None = None
     unlabeled_batch_size: int = 256
     turn_batch_size: int = 128
     rate: float = 0.02
@@ -61,11 +64,17 @@ class Sieve(Method):
         share = np.clip(120 / counts.sum(), 0.1, 0.2)
         return np.maximum(np.floor(counts * share + 1e-9).astype(int), counts >= 4)
 
+    def cpu_images(self, task: Task) -> int:
+        """The pool only starts to help once the labels are learned, which takes longer for many."""
+        return min(super().cpu_images(task) + 620 * len(task.labeled), 1_900_000)
+
     def stages(self, task: Task) -> list[Stage]:
         light, heavy = light_and_heavy(task)
+        most = 192 if runtime.on_cpu() else 64
+        size = self.batch_size or int(np.clip(len(task.labeled) // 10, 64, most))
         streams = [
-            Stream("labeled", self.batch_size // 2, {"light": light}),
-            Stream("labeled", self.batch_size // 2, {"heavy": heavy}),
+            Stream("labeled", (size + 1) // 2, {"light": light}),
+            Stream("labeled", (size + 1) // 2, {"heavy": heavy}),
             Stream("screened", self.unlabeled_batch_size, {"pool": heavy}),
         ]
         if task.turns == "predict":
@@ -110,7 +119,7 @@ class Sieve(Method):
         )
         terms = {
             "supervised": losses.cross_entropy(labeled["logits"], labels).mean(),
-            "pseudo_label": self.unlabeled_weight * pseudo_label.mean(),
+            "pseudo_label": self.unlabeled_weight * batch.progress * pseudo_label.mean(),
             "unknown": batch.drawn["pool"].max() * unknown.mean(),  # 0 before the first screening
         }
         if turned:
@@ -151,30 +160,30 @@ class Sieve(Method):
             views = (augment.plain, _mirrored) if task.mirror else (augment.plain,)
             return jax.tree.map(lambda *x: np.mean(x, axis=0), *(run.scan(rows, v) for v in views))
 
-        _, pool, held_out, screening = _screen(run, as_predicted)
+        rows, pool, held_out, screening = _screen(run, as_predicted)
         detector, u = screening.detector(pool), screening.unknown
         classes = pool["logits"].argmax(axis=1)
         bounds = estimate_share(screening.held_out, task.held_out_labels, screening.pool, classes)
         share = replace(bounds, estimate=float(np.clip(u.mean(), bounds.low, bounds.high)))
+        known = detector.score(held_out)
 
-        if share.estimate > FOREIGN_SHARE and len(task.held_out):
-            threshold = calibrated_cutoff(detector.score(held_out)).threshold
+        if share.estimate > FOREIGN_SHARE and share.low > 0.5:
+            flags = calibrated_cutoff(known)
             return Verdict(
-                detector=ScreenThenDoubt(run.model, detector, threshold, task.mirror),
-                cutoff=Cutoff(0.0, "held-out labels"),
+                detector=ScreenThenDoubt(run.model, detector, flags.threshold, task.mirror),
+                cutoff=replace(flags, threshold=0.0),
                 share=share,
                 notes=(FOREIGN,),
                 labels_only=True,
             )
-        cutoff = None
-        if len(task.held_out) < FEWEST_HELD_OUT:
-            cutoff = known_part_cutoff(detector.score(pool), u < 0.5)
+        in_pool = task.labels[rows] < 0
+        cutoff = few_labels_cutoff(known, detector.score(pool)[in_pool & (u < 0.5)])
         return Verdict(detector=detector, cutoff=cutoff, share=share)
 
 
 def _unlabeled(task: Task, rows: Rows) -> Rows:
-    """`rows` without the held-out ones. Where none are left, the labeled rows stand in."""
-    rest = np.setdiff1d(rows, task.held_out)
+    """`rows` without held-out images. Where none are left, the labeled rows stand in."""
+    rest = np.setdiff1d(rows, np.union1d(task.held_out, task.held_out_copies))
     return rest if len(rest) else task.labeled
 
 

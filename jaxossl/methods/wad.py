@@ -101,8 +101,6 @@ def restarting(optimizer: optimizers.Optimizer, rounds: int) -> optimizers.Optim
 class Wad(Method):
     """`alpha` is the paper's α₀ and `decay_rounds` its I. docs/wad.md explains every setting."""
 
-    cpu_images = 700_000
-
     teacher: str | None = None
     teacher_loss: Literal["simclr", "nce"] = "simclr"
     teacher_backbone: str | None = None
@@ -131,6 +129,9 @@ class Wad(Method):
             teacher.load(self.teacher, task)  # so that a wrong one fails before the run starts
             return [self.student_stage(task)]
         return [self.teacher_stage(task), self.student_stage(task)]
+
+    def cpu_images(self, task: Task) -> int:
+        return 700_000
 
     def protocol_steps(self, task: Task, in_full: bool) -> int:
         teaching = 0 if self.teacher else self.teacher_epochs * max(1, task.size // self.batch_size)

@@ -2,6 +2,8 @@
 
 import functools
 import os
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +17,8 @@ Maps = Float[Array, "batch height width channels"]
 Kernel = Float[Array, "k k channels features"]
 
 FEW_CHANNELS = 4
-PART_BYTES, MOST_PARTS = 2**19, 16  # more parts would gain little, and compile slowly
-SPLIT = int(os.environ.get("SPLIT", 1))
+CACHE_BYTES, MOST_PARTS = 2**19, 16  # more parts would gain little, and compile slowly
+CORE_BYTES = 2**22  # a smaller part is not worth copying to give a core its own
 
 
 def convolve(x: Maps, kernel: Kernel, stride: int, train: bool) -> Maps:
@@ -60,13 +62,16 @@ def _fold_pixels(x: Maps, kernel: Kernel) -> tuple[Maps, Kernel]:
     return fold(x), jnp.moveaxis(fold(jnp.moveaxis(padded, 3, 0)), 0, 3)
 
 
-def _parts(x: Maps, most: int) -> int:
-    return int(np.clip(x.size * x.dtype.itemsize // PART_BYTES, 1, min(most, len(x))))
+def _split(part_bytes: int, most: int, *arrays: Maps) -> Iterator[tuple[Maps, ...]]:
+    x = arrays[0]
+    count = int(np.clip(x.size * x.dtype.itemsize // part_bytes, 1, min(most, len(x))))
+    return zip(*(jnp.array_split(array, count) for array in arrays), strict=True)
 
 
-def _by_core(function, *arrays):
-    parts = _parts(arrays[0], SPLIT)
-    return jnp.concatenate([function(*p) for p in zip(*(jnp.array_split(a, parts) for a in arrays))])
+def _by_core(function: Callable[..., Maps], *arrays: Maps) -> Maps:
+    """XLA gives a convolution of few channels one thread, but runs independent ones at once."""
+    parts = _split(CORE_BYTES, min(os.cpu_count() or 1, MOST_PARTS), *arrays)
+    return jnp.concatenate([function(*part) for part in parts])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -78,16 +83,15 @@ def _forward(x: Maps, kernel: Kernel, stride: int) -> tuple[Maps, tuple[Maps, Ke
     return _in_parts(x, kernel, stride), (x, kernel)
 
 
-def _backward(stride: int, saved: tuple[Maps, Kernel], g: Maps) -> tuple[Maps, Kernel]:
-    """The kernel's gradient transposes the batch, which is twice as fast in parts that fit cache."""
+def _backward(stride: int, saved: tuple[Maps, Kernel], g: Maps) -> tuple[Maps, Any]:
     x, kernel = saved
 
     def pull_back(x: Maps, g: Maps) -> tuple[Maps, Kernel]:
         return jax.vjp(functools.partial(_plain, stride=stride), x, kernel)[1](g)
 
-    count = _parts(x, MOST_PARTS)
-    parts = zip(jnp.array_split(x, count), jnp.array_split(g, count), strict=True)
-    return _by_core(lambda x, g: pull_back(x, g)[0], x, g), sum(pull_back(*part)[1] for part in parts)
+    # The kernel's gradient transposes the batch: up to twice as fast in parts that fit the cache.
+    to_kernel = sum(pull_back(*part)[1] for part in _split(CACHE_BYTES, MOST_PARTS, x, g))
+    return _by_core(lambda x, g: pull_back(x, g)[0], x, g), to_kernel
 
 
 _in_parts.defvjp(_forward, _backward)

@@ -20,7 +20,7 @@ from jaxossl.training.history import HISTORY, TENSORBOARD
 
 log = logging.getLogger("jaxossl")
 FORMAT = 1
-CONFIG, MODEL, METRICS, SPLIT = "config.yaml", "model.safetensors", "metrics.json", "split.json"
+CONFIG, MODEL, SPLIT = "config.yaml", "model.safetensors", "split.json"
 LOCK = ".lock"
 PACKAGES = ("jaxossl", "jax", "flax", "optax", "numpy")
 FREE_TO_CHANGE = ("checkpoint_seconds",)  # these have no bearing on the result
@@ -132,6 +132,10 @@ def earlier_choices(folder: Path, record: Mapping[str, Any], config: Config) -> 
     if about.get("paper_schedule"):
         is_open["steps"] = config.steps == "paper"
     chosen = {key: record[key] for key in is_open if is_open[key]}
+    if config.steps and config.steps == record.get(
+        "steps"
+    ):  # the run's own config.yaml: its budget became these steps
+        chosen |= {key: record[key] for key in ("images", "minutes")}
     stored = _flat(record)
     for key, value in _flat(as_mapping(dataclasses.replace(config, **chosen))).items():
         if key not in FREE_TO_CHANGE and stored.get(key) != value:

@@ -1,22 +1,28 @@
 """A run on frozen features, or on the user's own embeddings."""
 
+import logging
 import time
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from jaxossl.data import ImageSet
-from jaxossl.evaluation.metrics import measure
-from jaxossl.evaluation.scored import Comparison, Scored
+from jaxossl.evaluation.scored import Comparison
 from jaxossl.models.network import Model, Network, Unchanged
 from jaxossl.predictor import Predictor
 from jaxossl.runs.inputs import Inputs, Outcome
+
+log = logging.getLogger("jaxossl")
+TRAINING_KEYS = ("steps", "images", "minutes", "batch_scale", "optimizer", "mirror", "turns")
 
 
 class FrozenJob:
     def __init__(self, inputs: Inputs) -> None:
         self.inputs, self.config = inputs, inputs.config
+        given = [key for key in TRAINING_KEYS if getattr(self.config, key) is not None]
+        if given := given + list(self.config.settings):
+            remedy = " To fine-tune instead, give --set frozen=false." if inputs.pretrained else ""
+            log.warning(
+                f"Ignoring {', '.join(given)}: no network is trained on fixed features.{remedy}"
+            )
 
     def describe(self) -> str:
         return f"Fitting {self.config.method} to fixed features, backbone {self.config.backbone}."

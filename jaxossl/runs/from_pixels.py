@@ -10,7 +10,6 @@ from jaxossl import runtime
 from jaxossl.evaluation.metrics import measure
 from jaxossl.evaluation.scored import Comparison, Scored
 from jaxossl.methods import Method, Task
-from jaxossl.methods.base import FEWEST_HELD_OUT
 from jaxossl.methods.supervised import Supervised
 from jaxossl.models.backbones import build_backbone
 from jaxossl.models.network import Model
@@ -18,7 +17,7 @@ from jaxossl.models.portable import check_storable
 from jaxossl.predictor import Predictor
 from jaxossl.runs import plan as planning
 from jaxossl.runs.inputs import Inputs, Outcome
-from jaxossl.scores.cutoff import Cutoff, calibrated_cutoff
+from jaxossl.scores.cutoff import FEWEST_HELD_OUT, Cutoff, calibrated_cutoff
 from jaxossl.scores.detectors import Detector, Softmax
 from jaxossl.scores.pool_cutoff import pool_cutoff
 from jaxossl.scores.share import estimate_share
@@ -27,6 +26,10 @@ from jaxossl.training.trainer import Trainer
 from jaxossl.training.weights import network_of
 
 log = logging.getLogger("jaxossl")
+ROUGH_CUTOFF = (
+    f"Fewer than {FEWEST_HELD_OUT} labels were held out, so the cutoff for is_unknown is rough. "
+    "The order of the unknown scores does not depend on it."
+)
 
 
 class TrainingJob:
@@ -36,7 +39,10 @@ class TrainingJob:
         self.inputs = inputs
         self.method: Method = inputs.config.build_method()
         config = planning.choose_symmetry(inputs.config, inputs.labeled, inputs.labels, inputs.pool)
-        pretrained = inputs.pretrained
+        pretrained, weights = inputs.pretrained, None
+        if pretrained is not None:
+            scaling = {"mean": pretrained.mean, "std": pretrained.std}
+            weights = {**pretrained.variables, "constants": scaling}
         self.every_label = Task(
             take=image_table(inputs.labeled.images, inputs.pool.images),
             labels=np.concatenate([inputs.labels, np.full(len(inputs.pool), -1)]),
@@ -45,15 +51,11 @@ class TrainingJob:
             declared_unknown=len(inputs.labeled) + np.flatnonzero(inputs.declared_unknown),
             mirror=bool(config.mirror),
             turns=config.turns or "none",
-            pretrained=pretrained
-            and {
-                **pretrained.variables,
-                "constants": {"mean": pretrained.mean, "std": pretrained.std},
-            },
+            pretrained=weights,
             seed=config.seed,
         )
         counts = self.method.hold_out(np.bincount(inputs.labels), config.protocol is not None)
-        self.task = _hold_out(self.every_label, counts)
+        self.task = _hold_out(self.every_label, counts, inputs)
         last = self.method.stages(self.task)[-1]
         check_storable(network_of(last, self.task), self.task.image_shape)
         self.config = planning.choose_schedule(config, self.method, self.task, began)
@@ -63,9 +65,10 @@ class TrainingJob:
         config, side = self.config, self.config.image_size
         scale = "" if config.batch_scale == 1 else f", batches × {config.batch_scale:g}"
         return (
-            f"Training {config.method} on {runtime.describe_devices()}: backbone {config.backbone}, "
-            f"{side}×{side} pixels, {self.steps:,} steps{scale}, "
-            f"{'with' if config.mirror else 'no'} mirroring, {len(self.task.held_out)} labels held out."
+            f"Training {config.method} on {runtime.describe_devices()}: "
+            f"backbone {config.backbone}, {side}×{side} pixels, {self.steps:,} steps{scale}, "
+            f"{'with' if config.mirror else 'no'} mirroring, "
+            f"{len(self.task.held_out)} labels held out."
         )
 
     def run(self, out: Path | None) -> Outcome:
@@ -101,7 +104,7 @@ class TrainingJob:
             comparison=self._compare(test, accuracy, out) if self.config.compare else None,
             steps=self.steps,
             seconds=seconds,
-            notes=verdict.notes,
+            notes=verdict.notes + (() if len(held_out) >= FEWEST_HELD_OUT else (ROUGH_CUTOFF,)),
             files=verdict.files,
         )
 
@@ -151,11 +154,21 @@ class TrainingJob:
         )
 
 
-def _hold_out(task: Task, counts: np.ndarray) -> Task:
+def _hold_out(task: Task, counts: np.ndarray, inputs: Inputs) -> Task:
     """Hide `counts[k]` random labeled images of each class k in the pool."""
     rng = np.random.default_rng(task.seed)
     drawn = [rng.permutation(np.flatnonzero(task.labels == k))[:n] for k, n in enumerate(counts)]
     rows = np.sort(np.concatenate(drawn))
     labels = task.labels.copy()
     labels[rows] = -1
-    return replace(task, labels=labels, held_out=rows, held_out_labels=task.labels[rows])
+    # An image that was labeled from the pool is usually still in it.
+    hidden = {image.tobytes() for image in inputs.labeled.images[rows]}
+    pool = np.asarray(inputs.pool.images) if hidden else ()
+    copies = len(inputs.labeled) + np.flatnonzero([image.tobytes() in hidden for image in pool])
+    return replace(
+        task,
+        labels=labels,
+        held_out=rows,
+        held_out_labels=task.labels[rows],
+        held_out_copies=copies,
+    )

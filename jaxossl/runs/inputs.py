@@ -11,33 +11,22 @@ import numpy as np
 
 from jaxossl.data import ImageFormat, ImageSet, Source, Split
 from jaxossl.errors import InputError
-from jaxossl.evaluation.scored import Comparison, Findings, Scored
+from jaxossl.evaluation.scored import Findings, Results
 from jaxossl.frozen.embedding import embed_source
 from jaxossl.models.backbones import build_backbone, is_pretrained
 from jaxossl.models.pretrained import Pretrained, load_pretrained
 from jaxossl.predictor import Predictor
 from jaxossl.runs import plan as planning
 from jaxossl.runs.config import Config
-from jaxossl.scores.share import Share
 
 log = logging.getLogger("jaxossl")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
-    """A trained predictor, with its scores of the labeled images, the pool and the test set."""
+class Outcome(Results):
+    """A trained predictor with its results, and the method's files for the run folder."""
 
     predictor: Predictor
-    labeled: Scored
-    pool: Scored
-    test: Scored | None
-    share: Share | None
-    held_out_accuracy: float | None
-    held_out_count: int
-    comparison: Comparison | None
-    steps: int
-    seconds: float
-    notes: tuple[str, ...]
     files: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -85,8 +74,9 @@ class Inputs:
         truth = self.split.pool_truth
         pool = replace(self.pool, labels=None if truth is None else truth[self.pool.kept])
         results = {k: v for k, v in vars(outcome).items() if k not in ("predictor", "files")}
+        results["pool"] = replace(outcome.pool, images=pool)
         return Findings(
-            **results | {"pool": replace(outcome.pool, images=pool)},
+            **results,
             method=self.config.method,
             backbone=str(self.config.backbone),
             declared_unknown=self.declared_unknown,
@@ -104,7 +94,7 @@ def load_inputs(config: Config, split: Split) -> Inputs:
         pretrained = load_pretrained(config.backbone, config.image_size)
         format, config = pretrained.format, replace(config, image_size=pretrained.format.size)
     elif config.backbone != planning.EMBEDDINGS:
-        build_backbone(config.backbone)  # a wrong name is refused before any image is decoded
+        build_backbone(str(config.backbone))  # refuses a wrong name before any image is decoded
         assert config.image_size is not None
         format = ImageFormat(config.image_size, planning.native_format(split).channels)
 

@@ -11,9 +11,9 @@ import jax
 
 from jaxossl import hosts, runtime, storage
 from jaxossl.data import Split, protocol_split, save_split, user_split
-from jaxossl.errors import InputError
+from jaxossl.errors import InputError, RunError
 from jaxossl.evaluation.results import write_results
-from jaxossl.evaluation.stored import read_json
+from jaxossl.evaluation.stored import METRICS, read_json
 from jaxossl.predictor import Predictor
 from jaxossl.runs import folder as run_folder
 from jaxossl.runs import plan as planning
@@ -66,7 +66,7 @@ def run(
         inputs = _load(replace(config, **chosen or {}), sources)
         if chosen is not None and hosts.from_writer(lambda: _is_finished(out, inputs)):
             log.info("%s is finished already.", out)
-            metrics = read_json(out / run_folder.METRICS) if runtime.is_writer() else None
+            metrics = read_json(out / METRICS) if runtime.is_writer() else None
             return hosts.from_writer(lambda: load_predictor(out)), metrics
 
         job = _plan(inputs, began)
@@ -110,7 +110,7 @@ def _is_finished(out: Path, inputs: Inputs) -> bool:
                 f"{out} holds a run on other data: the {part} images or their labels differ. "
                 "Give the same data to resume it, or another --out."
             )
-    if (out / run_folder.METRICS).exists():
+    if (out / METRICS).exists():
         return True
     run_folder.warn_of_other_versions(out, record)
     return False
@@ -124,7 +124,15 @@ def _plan(inputs: Inputs, began: float) -> Job:
 
 
 def _train(job: Job, out: Path | None) -> Outcome:
-    outcome = job.run(out)
+    try:
+        outcome = job.run(out)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise RunError(
+            "The device ran out of memory. Give a smaller --image-size, or smaller batches with "
+            f"--set batch_scale={(job.config.batch_scale or 1) / 2:g}."
+        ) from error
     for note in outcome.notes:
         log.info(note)
     return outcome

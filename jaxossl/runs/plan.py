@@ -23,6 +23,8 @@ FROZEN_METHODS = ("sieve", "supervised")
 PHOTO_SIDE = 96  # larger images are photos
 SMALLEST_SIDE, LARGEST_SIDE = 8, 1024
 CPU_BATCH = 256  # images a step; for one budget of images, more and smaller steps learn more
+FINE_TUNING_BATCH = 128.0  # at 224 pixels, more would not fit a modest GPU
+FEWEST_IMAGES = 70_000
 GPU_STEPS = 10_000
 EPOCHS = 150  # more passes than this over a small data set gain nothing
 
@@ -38,7 +40,7 @@ def choose_network(config: Config, split: Split) -> Config:
             )
         return replace(config, backbone=EMBEDDINGS, frozen=True)
 
-    size = config.image_size or (config.protocol and config.protocol.image_size)
+    size = config.image_size or (config.protocol.image_size if config.protocol else None)
     if size and not SMALLEST_SIDE <= size <= LARGEST_SIDE:
         raise InputError(f"image_size is {size}. Give {SMALLEST_SIDE} to {LARGEST_SIDE}.")
     seen = size or native_format(split).size
@@ -85,8 +87,11 @@ def choose_schedule(config: Config, method: Method, task: Task, began: float) ->
     scale = config.batch_scale
     if scale is None:
         size = schedule.images_per_step(method.stages(task))
-        halvings = max(0, round(math.log2(size / CPU_BATCH)))
-        scale = 0.5**halvings if runtime.on_cpu() and config.steps != "paper" else 1.0
+        if task.pretrained:
+            target = FINE_TUNING_BATCH / 2 if runtime.on_cpu() else FINE_TUNING_BATCH
+        else:
+            target = CPU_BATCH if runtime.on_cpu() and config.steps != "paper" else size
+        scale = 0.5 ** max(0, round(math.log2(size / target)))
     config = replace(config, optimizer=optimizer, batch_scale=scale)
     stages = planned_stages(config, method, task)
     per_step = schedule.images_per_step(stages)
@@ -94,14 +99,15 @@ def choose_schedule(config: Config, method: Method, task: Task, began: float) ->
     if isinstance(config.steps, int):
         steps = config.steps
     elif config.minutes is not None:
-        steps = steps_within(60 * config.minutes - (time.monotonic() - began), task, stages)
+        seconds = 60 * config.minutes - (time.monotonic() - began)
+        steps = steps_within(seconds / 2 if config.compare else seconds, task, stages)
     elif config.images is not None:
         steps = schedule.steps_for_images(stages, config.images)
     elif config.steps == "paper" or (config.protocol and not runtime.on_cpu()):
         steps = method.protocol_steps(task, in_full=config.steps == "paper")
     else:
-        images = method.cpu_images if runtime.on_cpu() else GPU_STEPS * per_step
-        images = min(images, max(EPOCHS * task.size, method.cpu_images / 8))
+        images = method.cpu_images(task) if runtime.on_cpu() else GPU_STEPS * per_step
+        images = min(images, max(EPOCHS * task.size, FEWEST_IMAGES))
         if task.pretrained:
             images /= 50 if runtime.on_cpu() else 10
         steps = max(sum(stage.floor for stage in stages), int(round(images / per_step, -1)))

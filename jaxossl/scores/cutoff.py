@@ -7,6 +7,8 @@ from jaxtyping import Float
 
 from jaxossl.storage import storable
 
+FEWEST_HELD_OUT = 19  # the largest of fewer scores keeps under 95% of known images
+
 
 @storable
 @dataclass(frozen=True)

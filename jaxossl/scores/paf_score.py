@@ -17,6 +17,11 @@ from jaxossl.storage import storable
 Space = Literal["projection", "features", "probabilities"]
 Perturbation = Literal["jitter", "weak", "affine"]
 Statistic = Literal["instability", "confidence_variance"]
+PERTURBATIONS: dict[str, augment.View] = {
+    "jitter": augment.jitter,
+    "weak": augment.weak,
+    "affine": augment.affine,
+}
 TINY = 1e-30  # a view can equal the image, and log 0 would wreck Otsu's threshold
 
 
@@ -39,7 +44,7 @@ class Instability:
                 else model(images)[name]
             )
 
-        view = {"jitter": augment.jitter, "weak": augment.weak, "affine": augment.affine}[self.view]
+        view = PERTURBATIONS[self.view]
         views = perturbation.fixed_views(view, images, self.count, mirror=self.mirror)
         if self.statistic == "instability":
             score = perturbation.instability(partial(output, self.space), images, views)

@@ -1,21 +1,26 @@
 """A cutoff for runs with too few held-out labels, read off the pool's own scores."""
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from scipy.special import expit
 
-from jaxossl.scores.cutoff import Cutoff
+from jaxossl.scores.cutoff import FEWEST_HELD_OUT, Cutoff, calibrated_cutoff
 from jaxossl.scores.otsu import otsu
 
 KEEP, SOURCE = 0.95, "the pool's scores"
 Scores = Float[np.ndarray, " images"]
 
 
-def known_part_cutoff(pool_scores: Scores, known: Bool[np.ndarray, " images"]) -> Cutoff:
-    """The score that 95% of the pool's `known` images stay under; of all, if there are none."""
-    return Cutoff(
-        float(np.quantile(pool_scores[known] if known.any() else pool_scores, KEEP)), SOURCE
-    )
+def few_labels_cutoff(held_out: Scores, known_pool: Scores) -> Cutoff | None:
+    """From held-out scores, helped where they are few by the pool images that look known.
+
+    Those lack the known images that a screen mistook, so the held-out ones set a floor.
+    """
+    if len(held_out) >= FEWEST_HELD_OUT or len(known_pool) < FEWEST_HELD_OUT:
+        return calibrated_cutoff(held_out) if len(held_out) else None
+    # Of ten or more, the highest may be an odd image that would let every unknown one in.
+    floor = np.sort(held_out)[: -1 if len(held_out) >= 10 else None]
+    return Cutoff(float(np.max([np.quantile(known_pool, KEEP), *floor])), SOURCE)
 
 
 def pool_cutoff(pool_scores: Scores, labeled_scores: Scores) -> Cutoff:

@@ -20,7 +20,7 @@ from jaxossl.scores.signs import DISTANCE, Arrays, Screen, SieveSigns
 FEW = 50  # held-out images; with fewer, the pool's own structure has to help
 FITTED_ROWS, GRAPH_ROWS = 4096, 1500  # of the pool, to bound the time of a round
 ODD = 0.35  # the density left where u = 1, so that one odd held-out image cannot veto the fit
-SHARE_PENALTY = 0.1  # picks the smallest share that explains the data
+SHARE_PENALTY = 0.1  # picks the smallest share that explains the data; more under 12 images
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Screening:
         # In a clean pool the first mix has had nothing to learn from.
         first = np.clip((self.unknown.mean() - 0.04) / 0.1, 1e-6, 0.9)
         offsets = np.log([first, 1 - first]) - centre / spread
-        return Screen(self.signs, np.float32(mixes / spread), np.float32(offsets))
+        return Screen(self.signs, (mixes / spread).astype(np.float32), offsets.astype(np.float32))
 
 
 @threadpool_limits.wrap(1)  # on matrices this small, BLAS threads only fight XLA's
@@ -103,7 +103,7 @@ def _fit(
         at_held_out = np.bincount(held_out_groups, np.log(1 - (1 - ODD) * u_held)) / counts
         return float(
             importance @ (np.log(means) - at_held_out)
-            + SHARE_PENALTY * u.mean()
+            + SHARE_PENALTY * max(1, 12 / len(held_out)) * u.mean()
             + u_labeled.mean()  # the density alone cannot tell u from a constant added to it
             + 0.001 * theta[1:] @ theta[1:]
             + len(theta) * theta[1:].var() / len(held_out)  # few images cannot choose among signs

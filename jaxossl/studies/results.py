@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxossl.errors import InputError
-from jaxossl.evaluation.stored import read_json
+from jaxossl.evaluation.stored import METRICS, read_json
 from jaxossl.runs.config import RECORD
-from jaxossl.runs.folder import CONFIG, METRICS, read_record
+from jaxossl.runs.folder import CONFIG, read_record
 from jaxossl.studies.manifest import read_manifest
 from jaxossl.studies.study import Entry
 

@@ -8,6 +8,7 @@ import jax
 
 from jaxossl import hosts
 from jaxossl.errors import InputError, RunError
+from jaxossl.evaluation.stored import METRICS
 from jaxossl.runs import folder as run_folder
 from jaxossl.runs import pipeline
 from jaxossl.runs import plan as planning
@@ -57,7 +58,7 @@ def _finished(runs: Runs, out: Path) -> list[str]:
         folder = out / entry.folder
         if record := run_folder.existing_record(folder):
             run_folder.earlier_choices(folder, record, config)
-            finished += [entry.folder] * (folder / run_folder.METRICS).exists()
+            finished += [entry.folder] * (folder / METRICS).exists()
     return finished
 
 

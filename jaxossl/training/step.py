@@ -127,7 +127,7 @@ class Learner:
         )
 
     def _freeze(self, tree: Any, fix: Callable[[Array], Array] = jax.lax.stop_gradient) -> Any:
-        frozen = self.stage.frozen
+        frozen: Any = self.stage.frozen
         if frozen is None:
             return tree
         return path_aware_map(lambda path, leaf: fix(leaf) if frozen(path) else leaf, tree)

@@ -218,7 +218,8 @@ class Trainer:
                 kept = f" The last good checkpoint, of step {saved}, is kept." if saved else ""
                 raise RunError(
                     f"{name!r} turned NaN or infinite by step {self._run_step(step)}, so the run "
-                    f"stopped.{kept} Start a new run with a lower rate (--set rate=...)."
+                    f"stopped.{kept} Start a new run with a lower rate (--set rate=..., or "
+                    "fine_tune_rate=... on a pretrained backbone)."
                 )
 
     def _stopped(self, step: int) -> StoppedError:

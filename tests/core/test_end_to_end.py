@@ -11,7 +11,12 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import jaxossl
+from jaxossl.data import user_split
 from jaxossl.runs.config import SHIPPED, resolve
+from jaxossl.runs.from_pixels import TrainingJob
+from jaxossl.runs.inputs import load_inputs
+from jaxossl.runs.plan import choose_network
+from jaxossl.training.trainer import Trainer
 from tests.helpers import open_set, run_cli, shapes
 
 QUICK = {"backbone": "small-8", "steps": 120, "mirror": False, "turns": "predict"}
@@ -121,6 +126,26 @@ def test_a_foreign_pool_leaves_the_labels_only_classifier_and_says_so(pool, tmp_
         json.loads((tmp_path / "metrics.json").read_text())["notes"]
     )
     assert jaxossl.predict(tmp_path, data["unlabeled"])["is_unknown"].mean() > 0.9
+
+
+@pytest.mark.parametrize("pool", [0, 1])
+def test_without_a_pool_most_known_images_are_still_kept(pool, tmp_path):
+    data = open_set(labels_per_class=20, pool=pool)
+    jaxossl.fit(**data, out=tmp_path, **QUICK)
+    metrics = json.loads((tmp_path / "metrics.json").read_text())
+    assert metrics["test"]["known_rejected"] < 0.25 and metrics["test"]["unknown_rejected"] > 0.9
+    assert "another camera" not in " ".join(metrics["notes"])
+
+
+def test_a_pools_copy_of_a_held_out_image_is_not_trained_on():
+    data = open_set(pool=96)
+    images, _ = data["labeled"]
+    config = resolve(None, QUICK)
+    split = user_split(data["labeled"], np.concatenate([data["unlabeled"], images]))
+    job = TrainingJob(load_inputs(choose_network(config, split), split), began=0)
+    memory = Trainer(job.task, job.method.stages(job.task), 120).first_state().memory
+    drawn = np.flatnonzero(memory["pool"])
+    np.testing.assert_array_equal(np.setdiff1d(np.arange(24, 144), drawn), 120 + job.task.held_out)
 
 
 def test_embeddings_need_no_backbone(tmp_path):
