@@ -36,7 +36,7 @@ def test_the_demo_and_the_configs_work_outside_the_checkout(source, tmp_path):
     assert python("-c", script).split() == [str(tmp_path / "site/jaxossl/configs"), "paf"]
     assert "labels alone" in python(tmp_path / "site/bin/jaxossl", "demo", "--out", "run")
     metrics = json.loads((tmp_path / "run/metrics.json").read_text())
-    assert metrics["test"]["accuracy"] > metrics["labels_only"]["labels_only"]
+    assert metrics["test"]["accuracy"] > metrics["labels_only"]["accuracy"]
     assert metrics["test"]["auroc"] >= 0.9
 
 
