@@ -36,7 +36,7 @@ def random_task(backbone, pool):
 
 
 def timed_process(*arguments, env=None):
-    """The wall time and peak memory of `python ARGUMENTS`."""
+    """The time and peak memory of `python ARGUMENTS`. Linux counts at least the caller's memory."""
     began = time.perf_counter()
     process = subprocess.Popen(
         [sys.executable, *map(str, arguments)],
@@ -48,4 +48,8 @@ def timed_process(*arguments, env=None):
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise RuntimeError(f"{arguments} failed:\n{messages}")
-    return {"seconds": round(time.perf_counter() - began, 2), "peak_mb": usage.ru_maxrss // 1024}
+    return {
+        "seconds": round(time.perf_counter() - began, 2),
+        "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
+        "peak_mb": usage.ru_maxrss // 1024,
+    }

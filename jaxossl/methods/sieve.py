@@ -25,9 +25,8 @@ from jaxossl.methods.rounds import Round, Rows, Task
 from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
 from jaxossl.methods.views import light_and_heavy
 from jaxossl.models.heads import Linear
-from jaxossl.scores.cutoff import calibrated_cutoff
 from jaxossl.scores.pool_cutoff import few_labels_cutoff
-from jaxossl.scores.screening import Screening, screen
+from jaxossl.scores.screening import FEW, Screening, screen
 from jaxossl.scores.share import estimate_share
 from jaxossl.scores.signs import Arrays, ScreenThenDoubt
 from jaxossl.settings import Fraction, Positive
@@ -37,6 +36,10 @@ FOREIGN = (
     "Nearly the whole pool looks unlike the labeled images, so the classifier was trained on the "
     "labels alone. Either the pool holds no known class, or it comes from another camera or "
     "pipeline than the labels. In that case, label some images from the pool itself."
+)
+UNGUIDED = (
+    "These images have no upright to learn from, and few labels, so pseudo-labels could do harm. "
+    "The classifier was trained on the labels alone; the pool served to find unknown images."
 )
 SCANNED_LABELS = 4096
 
@@ -65,13 +68,17 @@ class Sieve(Method):
         return np.maximum(np.floor(counts * share + 1e-9).astype(int), counts >= 4)
 
     def cpu_images(self, task: Task) -> int:
-        """The pool only starts to help once the labels are learned, which takes longer for many."""
-        return min(super().cpu_images(task) + 620 * len(task.labeled), 1_900_000)
+        """The pool only starts to help once the labels are learned, which takes longer for many,
+        and without the rotation task."""
+        images = super().cpu_images(task) + 620 * len(task.labeled)
+        return min(images if task.turns == "predict" else 2 * images, 1_900_000)
 
     def stages(self, task: Task) -> list[Stage]:
         light, heavy = light_and_heavy(task)
         most = 192 if runtime.on_cpu() else 64
         size = self.batch_size or int(np.clip(len(task.labeled) // 10, 64, most))
+        if task.turns != "predict":  # without the rotation task, its images go to the labels
+            size += self.turn_batch_size
         streams = [
             Stream("labeled", (size + 1) // 2, {"light": light}),
             Stream("labeled", (size + 1) // 2, {"heavy": heavy}),
@@ -165,20 +172,20 @@ class Sieve(Method):
         classes = pool["logits"].argmax(axis=1)
         bounds = estimate_share(screening.held_out, task.held_out_labels, screening.pool, classes)
         share = replace(bounds, estimate=float(np.clip(u.mean(), bounds.low, bounds.high)))
-        known = detector.score(held_out)
+        foreign = share.estimate > FOREIGN_SHARE and share.low > 0.5
+        looks_known = (task.labels[rows] < 0) & (u < 0.5) & (not foreign)
+        cutoff = few_labels_cutoff(detector.score(held_out), detector.score(pool)[looks_known])
 
-        if share.estimate > FOREIGN_SHARE and share.low > 0.5:
-            flags = calibrated_cutoff(known)
-            return Verdict(
-                detector=ScreenThenDoubt(run.model, detector, flags.threshold, task.mirror),
-                cutoff=replace(flags, threshold=0.0),
-                share=share,
-                notes=(FOREIGN,),
-                labels_only=True,
-            )
-        in_pool = task.labels[rows] < 0
-        cutoff = few_labels_cutoff(known, detector.score(pool)[in_pool & (u < 0.5)])
-        return Verdict(detector=detector, cutoff=cutoff, share=share)
+        unguided = task.turns != "predict" and len(task.held_out) < FEW
+        if cutoff is None or not (foreign or unguided):
+            return Verdict(detector=detector, cutoff=cutoff, share=share)
+        return Verdict(
+            detector=ScreenThenDoubt(run.model, detector, cutoff.threshold, task.mirror),
+            cutoff=replace(cutoff, threshold=0.0),
+            share=share,
+            notes=(FOREIGN if foreign else UNGUIDED,),
+            labels_only=True,
+        )
 
 
 def _unlabeled(task: Task, rows: Rows) -> Rows:

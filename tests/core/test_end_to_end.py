@@ -128,6 +128,14 @@ def test_a_foreign_pool_leaves_the_labels_only_classifier_and_says_so(pool, tmp_
     assert jaxossl.predict(tmp_path, data["unlabeled"])["is_unknown"].mean() > 0.9
 
 
+def test_few_labels_without_an_upright_leave_the_labels_only_classifier():
+    data, settings = open_set(), QUICK | {"turns": "none"}
+    ours, alone = (jaxossl.fit(**data, method=name, **settings) for name in ("sieve", "supervised"))
+    images, truth = data["test"]
+    np.testing.assert_array_equal(ours.logits(images / 255), alone.logits(images / 255))
+    assert ours.predict(images)["is_unknown"][truth > 2].mean() > 0.9
+
+
 @pytest.mark.parametrize("pool", [0, 1])
 def test_without_a_pool_most_known_images_are_still_kept(pool, tmp_path):
     data = open_set(labels_per_class=20, pool=pool)
