@@ -1,5 +1,7 @@
 """Convolution with PyTorch's padding. On a CPU it takes the forms that XLA runs fastest there."""
 
+import contextlib
+import contextvars
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -16,6 +18,7 @@ from jaxossl import runtime
 Maps = Float[Array, "batch height width channels"]
 Kernel = Float[Array, "k k channels features"]
 
+_ONLY_PLAIN = contextvars.ContextVar("only_plain", default=False)
 FEW_CHANNELS = 4
 CACHE_BYTES, MOST_PARTS = 2**19, 16  # more parts would gain little, and compile slowly
 CORE_BYTES = 2**22  # a smaller part is not worth copying to give a core its own
@@ -24,7 +27,7 @@ CORE_BYTES = 2**22  # a smaller part is not worth copying to give a core its own
 def convolve(x: Maps, kernel: Kernel, stride: int, train: bool) -> Maps:
     """Pads by k // 2 on every side. With `train`, a CPU can differentiate in reverse mode only."""
     k, (_, height, width, channels) = len(kernel), x.shape
-    if not runtime.on_cpu():
+    if not runtime.on_cpu() or _ONLY_PLAIN.get():
         return _plain(x, kernel, stride)
     if -(-max(height, width) // stride) < k:
         return _as_matrix(x, kernel, stride)
@@ -33,6 +36,16 @@ def convolve(x: Maps, kernel: Kernel, stride: int, train: bool) -> Maps:
     if train and jax.device_count() == 1:
         return _in_parts(x, kernel, stride)
     return _plain(x, kernel, stride)
+
+
+@contextlib.contextmanager
+def plain_convolutions() -> Iterator[None]:
+    """Trace convolutions as convolutions, for code that reads a network's operations."""
+    token = _ONLY_PLAIN.set(True)
+    try:
+        yield
+    finally:
+        _ONLY_PLAIN.reset(token)
 
 
 def _plain(x: Maps, kernel: Kernel, stride: int) -> Maps:

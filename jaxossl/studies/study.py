@@ -59,7 +59,9 @@ def read_study(name: str | Path, overrides: Mapping[str, Any]) -> Runs:
     if twice := sorted(vary.keys() & set(shared).union(*(own for *_, own in variants))):
         raise InputError(f"{twice[0]} is both set and under `vary`. Remove one of the two.")
     methods = {method for _, method, _ in variants}
-    for key in (*shared, *vary):
+    for key in shared:  # it may be for a method that `--set methods=...` left out
+        _check_key(key, methods | set(catalog.METHODS))
+    for key in vary:
         _check_key(key, methods)
     seeds, mismatches = _as_list(values, "seeds"), _as_list(values, "mismatches")
     sizes = (len(axis) for axis in (variants, seeds, mismatches, *vary.values()))

@@ -18,6 +18,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from threadpoolctl import threadpool_limits
 
 from jaxossl.errors import InputError
+from jaxossl.models.convolution import plain_convolutions
 from jaxossl.theory.constants import convolution_lipschitz, window_overlap
 from jaxossl.theory.jacobians import Function
 
@@ -45,7 +46,8 @@ class _Refused:
 
 def certified_constant(function: Function, input_shape: Sequence[int]) -> float:
     """An upper bound on ‖f(a) − f(b)‖/‖a − b‖ over all inputs of that shape."""
-    program = jax.make_jaxpr(function)(jnp.zeros(input_shape))
+    with plain_convolutions():
+        program = jax.make_jaxpr(function)(jnp.zeros(input_shape))
     if not all(np.isfinite(weights).all() for weights in program.consts):
         raise InputError(
             "Cannot certify this network: it holds NaN or infinite weights. Retrain it."

@@ -172,7 +172,7 @@ def test_two_classes_learn_from_any_pool_and_few_labels(pool, each):
     assert (logits.argmax(1) == test).all()
     assert (scores <= fit.cutoff.threshold).mean() > 0.7
     assert (fit.held_out_accuracy is None) == (each == 1)
-    assert bool(fit.notes) == (each < 12 or len(pool) <= 50)
+    assert bool(fit.notes) == (each < 12 or 0 < len(pool) <= 50)
 
 
 def test_200_classes_and_thousands_of_labels():

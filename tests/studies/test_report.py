@@ -134,7 +134,7 @@ def test_missing_runs_are_flagged_and_only_matching_runs_are_paired(study):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"backbone": "wrn-28-2"}, "backbone than supervised_m0.3_s0 (wrn-28-2, not small)"),
+        ({"backbone": "wrn-28-2"}, "backbone than supervised_m0.3_s0 (wrn-28-2, not small-16)"),
         ({"images": 2000}, "(2,000 images, not 1,000 images)"),
         ({"about": {"paper_schedule": True}}, "(the paper's schedule, not 1,000 images)"),
         ({"about": {"versions": {"jax": "0.1"}}}, "(jax 0.1, not jaxossl"),

@@ -96,7 +96,8 @@ def test_a_sweep_outlasts_failures_and_a_stop_and_then_skips_what_is_done(study,
     assert second == "  Slip_m0.3_s0: ZeroDivisionError: division by zero"
     toy, supervised = (out / f"{name}_m0.3_s0" for name in ("Toy", "supervised"))
     assert read_record(toy)["run"]["split"] == read_record(supervised)["run"]["split"]
-    assert (read_record(toy)["steps"], read_record(supervised)["steps"]) == (600 // 12, 5)
+    # The fewest that reach 600 images: 17 steps of 8 and 34 of 14, and 5 of 128.
+    assert (read_record(toy)["steps"], read_record(supervised)["steps"]) == (51, 5)
 
     table = Process(cli, "report", out).ends()
     accuracy = [
