@@ -21,6 +21,7 @@ from jaxossl.scores.cutoff import FEWEST_HELD_OUT, Cutoff, calibrated_cutoff
 from jaxossl.scores.detectors import Detector, Softmax
 from jaxossl.scores.pool_cutoff import pool_cutoff
 from jaxossl.scores.share import estimate_share
+from jaxossl.training.schedule import steps_for_images
 from jaxossl.training.table import image_table
 from jaxossl.training.trainer import Trainer
 from jaxossl.training.weights import network_of
@@ -120,13 +121,12 @@ class TrainingJob:
         )
 
     def _train_labels_only(self, task: Task, out: Path | None) -> Model:
-        """What `--method supervised` gives in as many steps."""
+        """What `--method supervised` gives in as many steps, or on the same budget of images."""
         log.info("Training on the labels alone.")
         stages = planning.planned_stages(replace(self.config, batch_scale=1.0), Supervised(), task)
+        steps = steps_for_images(stages, self.config.images) if self.config.images else self.steps
         name = "labels-only" if task is self.every_label else "labels-only-held-out"
-        trainer = Trainer(
-            task, stages, self.steps, out and out / name, self.config.checkpoint_seconds
-        )
+        trainer = Trainer(task, stages, steps, out and out / name, self.config.checkpoint_seconds)
         return trainer.train().model
 
     def _compare(

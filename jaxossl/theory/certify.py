@@ -46,7 +46,7 @@ class _Refused:
 
 def certified_constant(function: Function, input_shape: Sequence[int]) -> float:
     """An upper bound on ‖f(a) − f(b)‖/‖a − b‖ over all inputs of that shape."""
-    with plain_convolutions():
+    with plain_convolutions(), jax.disable_jit():  # jit would reuse a trace in other forms
         program = jax.make_jaxpr(function)(jnp.zeros(input_shape))
     if not all(np.isfinite(weights).all() for weights in program.consts):
         raise InputError(

@@ -81,7 +81,7 @@ def test_a_config_beside_the_study_is_found(read, tmp_path):
         ({"backbone": "wrn-28"}, "Unknown backbone"),
         ({"steps": "paper"}, "each set the run's length"),
         ({"gamma": 1}, "runs of supervised: Unknown setting 'gamma'"),
-        ({"wadd.rate": 1}, "Unknown method in wadd.rate"),
+        ({"vary": {"wad.rate": [1]}}, "Unknown method in wad.rate"),
         ({"vary": ["rate"]}, "`vary` is"),
         ({"vary": {"images": [1, 2]}}, "both set and under `vary`"),
         ({"vary": {"paf.threshold": [0.5, 2]}}, "threshold is 2"),
