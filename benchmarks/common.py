@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 
 import numpy as np
 
@@ -35,21 +34,21 @@ def random_task(backbone, pool):
     )
 
 
+# A process inherits its parent's peak memory, so a small one stands in between.
+LAUNCHER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run([sys.executable, *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+"""
+
+
 def timed_process(*arguments, env=None):
-    """The time and peak memory of `python ARGUMENTS`. Linux counts at least the caller's memory."""
-    began = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        env=os.environ | (env or {}),
-    )
-    messages = process.stderr.read().decode()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise RuntimeError(f"{arguments} failed:\n{messages}")
-    return {
-        "seconds": round(time.perf_counter() - began, 2),
-        "cpu_seconds": round(usage.ru_utime + usage.ru_stime, 1),
-        "peak_mb": usage.ru_maxrss // 1024,
-    }
+    """The time and peak memory of `python ARGUMENTS`, on Linux."""
+    command = [sys.executable, "-c", LAUNCHER, *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{arguments} failed:\n{done.stderr}")
+    figures = (round(float(figure), 2) for figure in done.stdout.split())
+    return dict(zip(("seconds", "cpu_seconds", "peak_mb"), figures, strict=True))

@@ -150,6 +150,7 @@ def main():
     )
     args = parser.parse_args()
     torch.backends.cudnn.benchmark = True
+    runtime.prepare()  # the allocator settings serve both sides
     for backbone in args.backbone:
         task = random_task(backbone, pool=2000)
         runners = {"jaxossl": next(stage_runners(task, Paf().stages(task)[1:]))}
