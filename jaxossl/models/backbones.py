@@ -7,6 +7,7 @@ import flax.linen as nn
 
 from jaxossl import catalog
 from jaxossl.errors import InputError, unknown_name
+from jaxossl.models.pretrained import DEFAULT_BACKBONE
 from jaxossl.models.resnet import ResNet
 from jaxossl.models.small import SmallNet, TwoLayerCnn
 from jaxossl.models.wideresnet import WideResNet
@@ -41,5 +42,5 @@ def build_backbone(name: str) -> nn.Module:
     if small := _SMALL.fullmatch(name.lower()):
         return SmallNet(int(small[1]))
     if name.lower() not in NAMED:
-        raise unknown_name("backbone", name, [*NAMED, "wrn-28-2", "facebook/dinov2-small"])
+        raise unknown_name("backbone", name, [*NAMED, "wrn-28-2", DEFAULT_BACKBONE])
     return NAMED[name.lower()]

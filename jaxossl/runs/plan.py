@@ -14,11 +14,12 @@ from jaxossl.data.source import concatenate
 from jaxossl.errors import InputError
 from jaxossl.methods import Method, Stage, Task, optimizers
 from jaxossl.models.backbones import is_pretrained
+from jaxossl.models.pretrained import DEFAULT_BACKBONE
 from jaxossl.runs.config import Config
 from jaxossl.training import schedule
 from jaxossl.training.timing import steps_within
 
-PHOTO_BACKBONE, EMBEDDINGS = "facebook/dinov2-small", "embeddings"
+EMBEDDINGS = "embeddings"
 FROZEN_METHODS = ("sieve", "supervised")
 PHOTO_SIDE = 96  # larger images are photos
 SMALLEST_SIDE, LARGEST_SIDE = 8, 1024
@@ -46,7 +47,7 @@ def choose_network(config: Config, split: Split) -> Config:
     seen = size or native_format(split).size
     backbone, frozen = config.backbone, config.frozen
     if backbone is None and (frozen or (seen > PHOTO_SIDE and can_freeze)):
-        backbone, frozen = PHOTO_BACKBONE, frozen is not False
+        backbone, frozen = DEFAULT_BACKBONE, frozen is not False
     backbone = backbone or ("small" if runtime.on_cpu() or seen <= 16 else "wrn-28-2")
     if not is_pretrained(backbone):
         size = size or int(np.clip(seen, SMALLEST_SIDE, 64 if runtime.on_cpu() else PHOTO_SIDE))
