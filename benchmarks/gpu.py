@@ -19,7 +19,7 @@ import numpy as np
 
 HERE = Path(__file__).parent
 TOTAL_SECONDS = 20 * 60
-PARTS = ["start-up", "sieve-5-minutes", "step", "kernels", "sieve-1-minute", "screening", "paf"]
+PARTS = ["start-up", "sieve-5-minutes", "step", "sieve-1-minute", "screening", "paf"]
 START_UP = """
 import sys, time; began = time.perf_counter()
 from common import random_task
@@ -92,7 +92,6 @@ def main():
     # Compiling `tuned` alone takes over four minutes on an H100.
     measure("step", 480, HERE / "step.py", "--backbone", wide, "--torch", "usual", "tuned")
     toy = ["--rehearse"] if args.rehearse else []
-    measure("kernels", 150, HERE / "fused.py", *toy)
     train("sieve-1-minute", 1.4, "--method", "sieve", "--backbone", quick)
     measure("screening", 90, HERE / "screening.py", *toy)
     train("paf", max(1, np.floor((deadline - time.monotonic() - 45) / 6) / 10), "--backbone", wide)

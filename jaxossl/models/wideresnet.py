@@ -5,9 +5,8 @@ from typing import NamedTuple
 import flax.linen as nn
 from jaxtyping import Array, Float
 
-from jaxossl.models.fused import fused_layer, is_fused
 from jaxossl.models.layers import Conv, Maps
-from jaxossl.models.normalisation import Sums, batch_norm
+from jaxossl.models.normalisation import batch_norm
 from jaxossl.storage import storable
 
 SLOPE = 0.1
@@ -37,29 +36,20 @@ class Block(nn.Module):
     variant: Variant
 
     @nn.compact
-    def __call__(self, x: Maps, sums: Sums | None, train: bool) -> tuple[Maps, Sums | None]:
-        """Fused kernels hand `sums` of their output on, which spares BatchNorm a pass over it."""
-        bias, epsilon = self.variant.block_bias, self.variant.epsilon
-
+    def __call__(self, x: Maps, train: bool) -> Maps:
         def activate(x: Maps, name: str) -> Maps:
-            return batch_norm(x, train, name, epsilon=epsilon, slope=SLOPE)
+            return batch_norm(x, train, name, epsilon=self.variant.epsilon, slope=SLOPE)
 
-        def layer(
-            norm: str, conv: str, x: Maps, sums: Sums | None, residual: Maps | None = None
-        ) -> tuple[Maps, Sums | None]:
-            if is_fused(self, train):
-                return fused_layer(self, (norm, conv), x, sums, residual, epsilon, SLOPE)
-            y = Conv(self.features, 3, 1, bias, name=conv)(activate(x, norm), train)
-            return y if residual is None else residual + y, None
+        def conv(x: Maps, name: str, kernel: int = 3, stride: int = 1) -> Maps:
+            return Conv(self.features, kernel, stride, self.variant.block_bias, name=name)(x, train)
 
         if x.shape[-1] == self.features:
-            y, sums = layer("bn1", "conv1", x, sums)
-            return layer("bn2", "conv2", y, sums, residual=x)
-        if self.stride == 1 or not self.variant.raw_downsampling:
-            x = activate(x, "bn1")
-        y = Conv(self.features, 3, self.stride, bias, name="conv1")(x, train)
-        shortcut = Conv(self.features, 1, self.stride, bias, name="shortcut")(x, train)
-        return layer("bn2", "conv2", y, None, residual=shortcut)
+            y, shortcut = conv(activate(x, "bn1"), "conv1"), x
+        else:
+            if self.stride == 1 or not self.variant.raw_downsampling:
+                x = activate(x, "bn1")
+            y, shortcut = conv(x, "conv1", 3, self.stride), conv(x, "shortcut", 1, self.stride)
+        return shortcut + conv(activate(y, "bn2"), "conv2")
 
 
 @storable
@@ -77,12 +67,11 @@ class WideResNet(nn.Module):
     @nn.compact
     def __call__(self, x: Maps, train: bool = False) -> Float[Array, "batch features"]:
         variant = VARIANTS[self.variant]
-        x, sums = Conv(16, 3, bias=variant.stem_bias, name="conv1")(x, train), None
+        x = Conv(16, 3, bias=variant.stem_bias, name="conv1")(x, train)
         for group in (1, 2, 3):
             for index in range((self.depth - 4) // 6):
                 stride = 2 if group > 1 and index == 0 else 1
                 features = 8 * 2**group * self.width
-                block = Block(features, stride, variant, name=f"block{group}_{index}")
-                x, sums = block(x, sums, train)
+                x = Block(features, stride, variant, name=f"block{group}_{index}")(x, train)
         x = batch_norm(x, train, "bn1", epsilon=variant.last_epsilon, slope=SLOPE)
         return x.mean(axis=(1, 2))

@@ -34,7 +34,6 @@ class Config:
     fine_tune_rate: Positive = 3e-5
     mirror: bool | None = None
     turns: Turns | None = None
-    kernels: Literal["fused"] | None = None
     seed: Count = 0
     compare: bool = False
     checkpoint_seconds: float = 15.0
@@ -86,6 +85,7 @@ def resolve(name: str | Path | None, overrides: Mapping[str, Any]) -> Config:
     A key may say whose it is: `protocol.mismatch`, `paf.threshold`.
     """
     values = {} if name is None else read_yaml(name)
+    values.pop("kernels", None)  # a setting in the stored configs of 0.2.0, which changed no model
     planned = values.pop(RECORD, None) is not None
     if any(overrides.get(key) is not None for key in LENGTHS):
         values, planned = values | dict.fromkeys(LENGTHS), False

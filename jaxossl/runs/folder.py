@@ -24,7 +24,7 @@ from jaxossl.training.history_file import HISTORY
 log = logging.getLogger("jaxossl")
 MODEL, SPLIT, LOCK = "model.safetensors", "split.json", ".lock"
 PACKAGES = ("jaxossl", "jax", "flax", "optax", "numpy")
-FREE_TO_CHANGE = ("checkpoint_seconds", "kernels")  # these change no more than rounding
+FREE_TO_CHANGE = ("checkpoint_seconds",)
 
 
 def existing_record(folder: Path) -> dict[str, Any] | None:

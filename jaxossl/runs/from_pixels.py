@@ -58,7 +58,6 @@ class TrainingJob:
         counts = self.method.hold_out(np.bincount(inputs.labels), config.protocol is not None)
         self.task = _hold_out(self.every_label, counts, inputs)
         stages = self.method.stages(self.task)
-        planning.check_kernels(config, stages)
         network = network_of(stages[-1], self.task)
         check_storable(network, self.task.image_shape)
         self.arithmetic = training_arithmetic(network)

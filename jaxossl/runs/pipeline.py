@@ -14,7 +14,6 @@ from jaxossl.data import Split, protocol_split, save_split, user_split
 from jaxossl.errors import InputError, RunError
 from jaxossl.evaluation.results import write_results
 from jaxossl.evaluation.stored import METRICS, read_json
-from jaxossl.models.fused import fused_kernels
 from jaxossl.predictor import Predictor
 from jaxossl.runs import folder as run_folder
 from jaxossl.runs import plan as planning
@@ -61,8 +60,6 @@ def run(
     with explaining_sigterm(), contextlib.ExitStack() as stack:
         hosts.connect()
         runtime.prepare()
-        if config.kernels == "fused":
-            stack.enter_context(fused_kernels())
         if out is None:
             return _train(_plan(_load(config, sources), began), None).predictor, None
 
@@ -100,7 +97,6 @@ def _enter(stack: contextlib.ExitStack, out: Path, config: Config) -> dict[str, 
 def _load(config: Config, sources: dict[str, Any]) -> Inputs:
     split = open_split(config, **sources)
     config = planning.choose_network(config, split)
-    planning.check_kernels(config)
     inputs = load_inputs(config, split)
     if jax.process_count() > 1:
         request = repr((inputs.config, inputs.digests))

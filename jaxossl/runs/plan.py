@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -61,22 +60,6 @@ def choose_network(config: Config, split: Split) -> Config:
             f"{backbone} and {config.method}. Change them, or leave out frozen."
         )
     return replace(config, backbone=backbone, frozen=bool(frozen), image_size=size)
-
-
-def check_kernels(config: Config, stages: Sequence[Stage] = ()) -> None:
-    """Refuse `kernels=fused` with a backbone or stages that cannot use them."""
-    if config.kernels is None:
-        return
-    if config.frozen or not str(config.backbone).lower().startswith("wrn-"):
-        raise InputError(
-            f"kernels=fused serves WideResNets only, not {config.backbone}. "
-            "Give --backbone wrn-28-2, or leave out kernels."
-        )
-    if any(stage.look_ahead for stage in stages):
-        raise InputError(
-            f"{config.method} takes second derivatives, which kernels=fused cannot give. "
-            "Leave out kernels."
-        )
 
 
 def native_format(split: Split) -> ImageFormat:

@@ -202,3 +202,12 @@ def test_a_runs_config_file_keeps_its_budget_of_images(tmp_path):
     (path := tmp_path / "config.yaml").write_text(yaml.safe_dump(plan))
     assert (resolve(path, {}).steps, resolve(path, {}).images) == (30, 9000)
     assert (resolve(path, {"steps": 5}).steps, resolve(path, {"steps": 5}).images) == (5, None)
+
+
+@pytest.mark.parametrize("kernels", [None, "fused"])
+def test_a_stored_config_that_names_kernels_resumes_and_repeats(finished, unfinished, kernels):
+    path = unfinished / "config.yaml"
+    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_bytes()) | {"kernels": kernels}))
+    assert resolve(path, {}) == resolve(finished / "config.yaml", {})
+    fit(unfinished)
+    assert (unfinished / "pool.csv").read_bytes() == (finished / "pool.csv").read_bytes()
