@@ -1,5 +1,8 @@
 """RandAugment's 14 operations on uint8 batches, in Pillow's arithmetic.
 
+The four blends truncate, as Pillow does up to version 13.0. Pillow 13.1 rounds them, and so is
+1 higher on about half of the values.
+
 An operation with a strength takes one value an image. Identity needs no function, and `warp`
 is five operations: Rotate, ShearX, ShearY, TranslateX and TranslateY.
 """

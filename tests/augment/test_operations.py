@@ -14,6 +14,12 @@ def affine(*coefficients):
     return lambda image: image.transform(image.size, Image.Transform.AFFINE, coefficients)
 
 
+ENHANCERS = {
+    "brightness": ImageEnhance.Brightness,
+    "colour": ImageEnhance.Color,
+    "contrast": ImageEnhance.Contrast,
+    "sharpness": ImageEnhance.Sharpness,
+}
 PILLOW = {
     "brightness": lambda image, v: ImageEnhance.Brightness(image).enhance(v),
     "colour": lambda image, v: ImageEnhance.Color(image).enhance(v),
@@ -64,13 +70,22 @@ def both_kinds_of_level(side):
     return jax.tree.map(lambda *parts: np.concatenate(parts), *(k(uniform, side) for k in kinds))
 
 
-@pytest.mark.parametrize("name", ["brightness", "colour", "contrast", "sharpness"])
-def test_blends_match_pillow_but_for_rare_fused_roundings(pixels, name):
+@pytest.mark.parametrize("name", ENHANCERS)
+def test_blends_are_pillows_blends_truncated(pixels, name):
     factor = both_kinds_of_level(pixels.shape[1]).factor.astype(np.float32)
-    actual = np.asarray(jax.jit(getattr(operations, name))(pixels, factor), int)
-    error = abs(actual - with_pillow(PILLOW[name], pixels, factor))
-    assert error.max() <= 1
-    assert error.mean() < 2e-3
+    anchor = np.float32(with_pillow(lambda image: ENHANCERS[name](image).degenerate, pixels))
+    blend = np.clip(anchor + factor[:, None, None, None] * (pixels - anchor), 0, 255)
+
+    def assert_truncates(actual, real):
+        # A compiler may fuse the multiplication and the addition, which moves a rare value.
+        error = abs(np.asarray(actual) - np.floor(real))
+        assert error.max() <= 1
+        assert error.mean() < 2e-3
+
+    assert_truncates(jax.jit(getattr(operations, name))(pixels, factor), blend)
+    # This shows that `blend` is Pillow's own. Pillow truncates it up to 13.0 and rounds it since.
+    rounds = PILLOW["brightness"](Image.new("L", (1, 1), 1), 0.75).getpixel((0, 0)) == 1
+    assert_truncates(with_pillow(PILLOW[name], pixels, factor), blend + 0.5 * rounds)
 
 
 @pytest.mark.parametrize(("name", "unit"), [("posterize", "bits"), ("solarize", "threshold")])
