@@ -1,7 +1,7 @@
 """TensorFlow Datasets: downloaded and prepared on first use, then read without TensorFlow."""
 
 import contextlib
-import importlib.util
+import importlib
 import io
 import logging
 import os
@@ -15,7 +15,7 @@ import filelock
 import numpy as np
 from PIL import Image
 
-from jaxossl.data import images
+from jaxossl.data import images, lsun
 from jaxossl.data.cache import file_stamp, short_hash
 from jaxossl.data.labels import label_names
 from jaxossl.data.source import Source
@@ -25,6 +25,12 @@ from jaxossl.paths import cache_folder
 
 log = logging.getLogger("jaxossl")
 _INSTEAD = "Or give your own copy of the data, as a folder or an .npz."
+_EXTRA = 'In the jaxossl checkout, run: pip install ".[tfds]"'
+# What a builder imports only after its download: the module, and how to get it.
+_BUILDER_NEEDS = {
+    "lsun": ("lmdb", _EXTRA),
+    "caltech_birds2011": ("cv2", "Run: pip install opencv-python-headless"),
+}
 
 
 def open_tfds(spec: str, labeled: bool) -> Source:
@@ -42,6 +48,12 @@ def data_folder() -> str:
 
 def prepared_builder(name: str) -> Any:
     """The data set's builder, in the one file format that can be read row by row."""
+    # TFDS itself would miss this only once it had downloaded and converted everything.
+    _require(
+        "array_record.python.array_record_module",
+        f"Reading {name} from TFDS",
+        "On Linux or Apple silicon, run: pip install array_record\nIt has no build for Windows.",
+    )
     import tensorflow_datasets as tfds
 
     from jaxossl.data.tiny_imagenet import TinyImagenet  # importing it registers it
@@ -60,16 +72,27 @@ def prepared_builder(name: str) -> Any:
     return tfds.builder_from_directory(builder.data_dir)
 
 
-def _prepare(builder: Any, needs_tensorflow: bool) -> None:
-    if needs_tensorflow:
-        if importlib.util.find_spec("tensorflow") is None:
-            raise InputError(
-                f"Preparing {builder.name} for the first time needs TensorFlow. In the jaxossl "
-                f'checkout, run: pip install ".[tfds]"\n{_INSTEAD}'
-            )
-        import tensorflow as tf
+def _require(module: str, purpose: str, remedy: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except Exception as error:  # one that is built for another NumPy or system raises many types
+        package = module.partition(".")[0]
+        raise InputError(
+            f"{purpose} needs {package}, which cannot be imported ({cause(error)}). "
+            f"{remedy}\n{_INSTEAD}"
+        ) from error
 
+
+def _prepare(builder: Any, needs_tensorflow: bool) -> None:
+    purpose = f"Preparing {builder.name} for the first time"
+    if builder.name in _BUILDER_NEEDS:
+        module, remedy = _BUILDER_NEEDS[builder.name]
+        _require(module, purpose, remedy)
+    if needs_tensorflow:
+        tf = _require("tensorflow", purpose, _EXTRA)
         tf.config.set_visible_devices([], "GPU")  # it would take the memory that JAX needs
+    if builder.name == "lsun":
+        builder._generate_examples = lsun.examples
     log.info(f"Downloading and preparing {builder.name} in {data_folder()}. This happens once.")
     try:
         with contextlib.redirect_stdout(sys.stderr):

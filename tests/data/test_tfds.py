@@ -1,14 +1,16 @@
 import functools
 import hashlib
 import http.server
-import importlib.util
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 import zipfile
+from importlib.util import spec_from_file_location
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -115,13 +117,63 @@ print(json.dumps([split.classes, value(split.pool), split.pool_truth.tolist(), v
     assert (test_values, test_labels) == ([7], [names[7]])
 
 
-def test_without_tensorflow_the_error_gives_the_install_command(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_lsun_is_prepared_from_its_databases_without_tensorflow_io(tmp_path, monkeypatch):
+    pytest.importorskip("tensorflow")
+    lmdb = pytest.importorskip("lmdb")
+    from tensorflow_datasets.core import shuffle
+    from tensorflow_datasets.image import lsun
+
+    values = {"train": range(0, 240, 10), "val": [5, 15]}
+    for split, greys in values.items():
+        folder = tmp_path / f"tower_{split}_lmdb"
+        with lmdb.open(str(folder)) as database, database.begin(write=True) as writing:
+            for grey in greys:
+                buffer = io.BytesIO()
+                image = Image.new("RGB", (40, 30), (grey,) * 3)
+                image.save(buffer, "WEBP" if grey % 20 else "JPEG", quality=100, lossless=True)
+                writing.put(f"{grey:040x}".encode(), buffer.getvalue())
+        shutil.make_archive(str(folder), "zip", tmp_path, folder.name)
+
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    monkeypatch.setitem(sys.modules, "tensorflow_io", None)
+    monkeypatch.setattr(lsun, "LSUN_SCENE_URL", f"{tmp_path}/%s_%s_lmdb.zip")
+    monkeypatch.setattr(shuffle, "MAX_MEM_BUFFER_SIZE", 1000)  # a real scene spills to disk too
+    for split, greys in zip(("train", "validation"), values.values(), strict=True):
+        loaded = open_source(f"tfds:lsun/tower:{split}", labeled=False).load(GREY)
+        assert sorted(loaded.images[:, 9, 9, 0]) == list(greys)
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "remedy"),
+    [
+        ("cifar10", "tensorflow", r'pip install "\.\[tfds\]"'),
+        ("lsun/tower", "lmdb", r'pip install "\.\[tfds\]"'),
+        ("caltech_birds2011", "cv2", "pip install opencv-python-headless"),
+        ("tiny_imagenet", "array_record.python.array_record_module", "pip install array_record"),
+    ],
+)
+@pytest.mark.parametrize("failure", ["ModuleNotFoundError", "AttributeError"])
+def test_a_missing_or_broken_package_is_named_before_the_download(
+    name, module, remedy, failure, tmp_path, monkeypatch
+):
+    from tensorflow_datasets.core import DatasetBuilder
+
+    def download(self):
+        pytest.fail("the download began")
+
+    stand_in = tmp_path / "stand_in.py"
+    stand_in.write_text(f"raise {failure}('the reason')")
+
+    def find_spec(wanted, *rest):
+        return spec_from_file_location(module, stand_in) if wanted == module else None
+
+    monkeypatch.setattr(DatasetBuilder, "download_and_prepare", download)
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    find = importlib.util.find_spec
-    hide = lambda name, *rest: None if name == "tensorflow" else find(name, *rest)  # noqa: E731
-    monkeypatch.setattr(importlib.util, "find_spec", hide)
-    with pytest.raises(InputError, match=r'pip install "\.\[tfds\]"'):
-        open_source("tfds:cifar10:train", labeled=True)
+    monkeypatch.delitem(sys.modules, module, raising=False)
+    monkeypatch.setattr(sys, "meta_path", [SimpleNamespace(find_spec=find_spec), *sys.meta_path])
+    with pytest.raises(InputError, match=f"needs {module.split('.')[0]}.*the reason.*{remedy}"):
+        open_source(f"tfds:{name}:train", labeled=False)
 
 
 @pytest.mark.parametrize(
