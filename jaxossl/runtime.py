@@ -109,3 +109,18 @@ def split_batch(batch: Array) -> Array:
 def describe_devices() -> str:
     hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
     return f"{jax.device_count()} × {jax.devices()[0].device_kind}{hosts}"
+
+
+def replicate(tree: Any, over: Mesh | None = None) -> Any:
+    """Put values that are the same on every host on all devices, or on those of `over`."""
+    sharding = NamedSharding(over or mesh(), PartitionSpec())
+
+    def put(leaf: Any) -> Array:
+        devices = leaf.sharding.device_set if isinstance(leaf, jax.Array) else None
+        if jax.process_count() == 1 or devices == sharding.device_set:
+            return jax.device_put(leaf, sharding)
+        # `jax.device_put` would gather every host's copy on each device, to compare them.
+        value = jax.device_get(leaf)
+        return jax.make_array_from_callback(np.shape(value), sharding, lambda _: value)
+
+    return jax.tree.map(put, tree)

@@ -21,7 +21,7 @@ def image_table(labeled: np.ndarray, pool: np.ndarray, on_device: bool | None = 
         limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
         on_device = labeled.nbytes + pool.nbytes < DEVICE_SHARE * limit
     if on_device:
-        table = jax.device_put(np.concatenate([labeled, pool]), runtime.replicated())
+        table = runtime.replicate(np.concatenate([labeled, pool]))
         return lambda rows: jnp.take(table, rows, axis=0, mode="clip")
 
     def take(rows: np.ndarray) -> np.ndarray:

@@ -168,7 +168,7 @@ class Trainer:
             lambda old, new: np.asarray(new, old.dtype).reshape(old.shape), state.memory, run.memory
         )
         self._tally.round_log = {name: float(value) for name, value in run.log.items()}
-        return dataclasses.replace(state, memory=jax.device_put(memory, runtime.replicated()))
+        return dataclasses.replace(state, memory=runtime.replicate(memory))
 
     def _round(self, state: State) -> Round:
         model, memory = (
@@ -251,4 +251,4 @@ class Trainer:
         structure = jax.tree.structure(jax.eval_shape(optimizer.init, state.variables["params"]))
         state = dataclasses.replace(state, optimizer=jax.tree.unflatten(structure, state.optimizer))
         log.info("Resuming from step %s.", f"{self._run_step(int(state.step)):,}")
-        return jax.device_put(state, runtime.replicated())
+        return runtime.replicate(state)
