@@ -71,7 +71,10 @@ class OpenCos(Method):
 
     def split_pool(self, run: Round) -> None:
         task, encoder = run.task, run.finished["pretraining"]
-        labeled, pool = (run.scan(rows, model=encoder) for rows in (task.labeled, run.sample))
+        # Exact, as the detector measures predictions against these prototypes.
+        labeled, pool = (
+            run.scan(rows, model=encoder, exact=True) for rows in (task.labeled, run.sample)
+        )
         labels = task.labels[task.labeled]
         means = [labeled["projection"][labels == k].mean(axis=0) for k in range(task.classes)]
         prototypes = run.archive["prototypes"] = np.stack(means)

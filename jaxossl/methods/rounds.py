@@ -125,22 +125,16 @@ class Round:
         return map_tiles(_outputs, self.task.take, rows, model, seed, jit=jit, **how)
 
     def score(self, rows: Rows, detector: Detector) -> np.ndarray:
-        """The `detector`'s score of the plain images at `rows`."""
+        """The `detector`'s score of the plain images at `rows`, in the float32 of predictions."""
         passes = passes_of(detector)
         return map_tiles(_scores, self.task.take, rows, self.model, detector, passes=passes)
 
 
 def _outputs(
-    images: Array,
-    tile: Array,
-    model: Model,
-    seed: Array,
-    view: augment.View,
-    mirror: bool,
-    exact: bool,
+    images: Array, tile: Array, model: Model, seed: Array, view: augment.View, mirror: bool
 ) -> Outputs:
     key = jax.random.fold_in(jax.random.key(seed), tile)
-    return model(view(key, images, mirror=mirror), None if exact else runtime.training_dtype())
+    return model(view(key, images, mirror=mirror), runtime.training_dtype())  # float32 if exact
 
 
 def _scores(images: Array, tile: Array, model: Model, detector: Detector) -> Array:

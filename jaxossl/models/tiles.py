@@ -1,5 +1,6 @@
 """Runs a function over any number of images in tiles of one shape, on all devices."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from jaxossl import runtime
@@ -22,19 +24,24 @@ def to_float(images: Any) -> Array:
     return images / np.float32(255) if images.dtype == jnp.uint8 else images
 
 
-def tile_size(shape: tuple[int, ...], passes: int) -> int:
+def tile_size(shape: tuple[int, ...], passes: int, devices: int) -> int:
     """On a CPU, few enough images for their maps to stay in cache."""
-    pixels = 2**17 if runtime.on_cpu() else 2**21 * jax.device_count()
+    pixels = 2**17 if runtime.on_cpu() else 2**21 * devices
     views = min(pixels // math.prod(shape[:-1]), 256 if runtime.on_cpu() else 4096)
     return max(views // passes, FEW)
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any], jit: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(
+    function: Callable[..., Any], jit: Callable[..., Any], mesh: Mesh, exact: bool
+) -> Callable[..., Any]:
     def run(images: Array, index: Array, arguments: tuple[Any, ...], options: Any) -> Any:
-        return function(runtime.split_batch(to_float(images)), index, *arguments, **dict(options))
+        dealt = NamedSharding(mesh, PartitionSpec("batch"))
+        images = jax.lax.with_sharding_constraint(to_float(images), dealt)
+        with jax.default_matmul_precision("highest") if exact else contextlib.nullcontext():
+            return function(images, index, *arguments, **dict(options))
 
-    return jit(run, static_argnums=3, out_shardings=runtime.replicated())
+    return jit(run, static_argnums=3, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
 def map_tiles(
@@ -44,21 +51,26 @@ def map_tiles(
     *arguments: Any,
     jit: Callable[..., Any] = jax.jit,
     passes: int = 1,
+    exact: bool = True,
+    mesh: Mesh | None = None,
     **options: Any,
 ) -> Any:
     """Join `function(images, tile_number, *arguments, **options)` over `rows`, as NumPy arrays.
 
     `arguments` are pytrees and `options` are static. `rows` must not be empty. A function that
     makes `passes` views of each image gets that many times fewer images, to bound its memory.
+    With `exact`, float32 is multiplied in full, as in predictions, where a GPU would take TF32.
+    Every host that has a device in `mesh`, by default all, must make the same call.
     """
-    size = FEW if len(rows) <= FEW else tile_size(take(rows[:1]).shape[1:], passes)
-    arguments = jax.device_put(arguments, runtime.replicated())
+    mesh = mesh or runtime.mesh()
+    size = FEW if len(rows) <= FEW else tile_size(take(rows[:1]).shape[1:], passes, mesh.size)
+    run, arguments = _compiled(function, jit, mesh, exact), runtime.replicate(arguments, mesh)
 
     def results() -> Iterator[Any]:
         previous = None
         for number, start in enumerate(range(0, len(rows), size)):
             images = take(np.resize(rows[start : start + size], size))
-            result = _compiled(function, jit)(images, number, arguments, tuple(options.items()))
+            result = run(images, number, arguments, tuple(options.items()))
             if previous is not None:
                 yield previous  # one tile behind, so that the device never waits for the host
             previous = result
