@@ -103,9 +103,7 @@ def _load(config: Config, sources: dict[str, Any]) -> Inputs:
     planning.check_kernels(config)
     inputs = load_inputs(config, split)
     if jax.process_count() > 1:
-        request = repr((inputs.config, inputs.digests))
-        if any(hosts.anyone(hosts.from_writer(lambda: request) != request)):
-            raise InputError("The hosts have different data or settings. Give them all the same.")
+        hosts.check_same((inputs.config, inputs.digests))
     return inputs
 
 
