@@ -42,6 +42,11 @@ def load(run: str | Path) -> Predictor:
     return load_predictor(Path(run).expanduser())
 
 
-def predict(run: str | Path | Predictor, images: Any) -> dict[str, np.ndarray]:
-    """The columns path, label, confidence, unknown_score and is_unknown, one row an image."""
-    return (run if isinstance(run, Predictor) else load(run)).predict(images)
+def predict(
+    run: str | Path | Predictor, images: Any, *, together: bool = False
+) -> dict[str, np.ndarray]:
+    """The columns path, label, confidence, unknown_score and is_unknown, one row an image.
+
+    With `together`, every host of the job must make the same call, and they share the work.
+    """
+    return (run if isinstance(run, Predictor) else load(run)).predict(images, together=together)

@@ -1,5 +1,6 @@
 """What training ends in. Predicting, evaluating, analysing and exporting use this alone."""
 
+import itertools
 import logging
 import math
 from dataclasses import dataclass
@@ -8,9 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from jaxossl import runtime
+from jaxossl import hosts, runtime
 from jaxossl.data import ImageFormat, ImageSet, Source, open_source
 from jaxossl.data.source import kind_of
 from jaxossl.errors import InputError
@@ -54,34 +56,63 @@ class Predictor:
         """Like `logits`, for the vector that the heads read."""
         return self._output("features", images)
 
-    def predict(self, images: Any) -> dict[str, np.ndarray]:
-        """The columns path, label, confidence, unknown_score and is_unknown, one row an image."""
-        return self.score(self.read(open_source(images, labeled=False))).columns()
+    def predict(self, images: Any, *, together: bool = False) -> dict[str, np.ndarray]:
+        """The columns path, label, confidence, unknown_score and is_unknown, one row an image.
+
+        It runs on this host's devices. With `together`, every host of the job must make the same
+        call, and they share the work.
+        """
+        source = open_source(images, labeled=False)
+        if together:
+            return self.score_together(source).columns()
+        return self.score(self.read(source), hosts.own_mesh()).columns()
 
     def read(self, source: Source) -> ImageSet:
         """Decode `source` as the training images were."""
+        return _checked(self._decode(source))
+
+    def score(self, images: ImageSet, mesh: Mesh | None = None) -> Scored:
+        """On the devices of `mesh`, by default those of all hosts."""
+        return self._scored(images, self._arrays(images, mesh))
+
+    def score_together(self, source: Source) -> Scored:
+        """Each host of the job reads and scores a share of `source`, and all get every score."""
+        hosts.connect()
+        if jax.process_count() == 1:
+            return self.score(self.read(source))
+        hosts.check_same(source.content_keys())
+        rows = np.array_split(np.arange(len(source)), jax.process_count())[jax.process_index()]
+
+        def score_share() -> tuple[Any, ...]:
+            part = self._decode(source.select(rows))
+            return (rows[part.kept], self._arrays(part, hosts.own_mesh())), part.skipped
+
+        shares, skips = zip(*hosts.from_each(score_share), strict=True)
+        kept, arrays = jax.tree.map(lambda *parts: np.concatenate(parts), *shares)
+        read, skipped = source.select(kept), list(itertools.chain(*skips))
+        # No host has all the pixels, so the features stand in for them.
+        images = ImageSet(arrays["features"], read.paths, read.labels, skipped, read.files, kept)
+        return self._scored(_checked(images), arrays)
+
+    def _decode(self, source: Source) -> ImageSet:
         width = None if self.format else self.input_shape[0]
         if source.embedding_width != width:
             given = kind_of(source.embedding_width)
             raise InputError(f"This model takes {kind_of(width)}, but was given {given}.")
-        images = source.load(self.format)
-        if not len(images):
-            cause = f": {images.first_skipped()}" if images.skipped else ""
-            raise InputError(f"There is no readable image to score{cause}.")
-        if images.skipped:
-            logging.getLogger("jaxossl").warning(f"Skipping {images.first_skipped()}.")
-        return images
+        return source.load(self.format)
 
-    def score(self, images: ImageSet) -> Scored:
+    def _arrays(self, images: ImageSet, mesh: Mesh | None) -> dict[str, np.ndarray]:
         runtime.prepare()
-        rows = np.arange(len(images))
         # An empty set is scored as one blank image, cut off again, to get the arrays' shapes.
-        pixels = images.images if len(rows) else np.zeros((1, *self.input_shape), np.float32)
+        pixels = images.images if len(images) else np.zeros((1, *self.input_shape), np.float32)
         arguments = pixels.__getitem__, np.arange(len(pixels)), self.model, self.detector
         passes = passes_of(self.detector)
-        arrays = map_tiles(_infer_tile, *arguments, passes=passes, mirror=self.mirror)
-        cut = {name: array[: len(rows)] for name, array in arrays.items()}
-        return Scored(images=images, classes=self.classes, threshold=self.cutoff.threshold, **cut)
+        arrays = map_tiles(_infer_tile, *arguments, passes=passes, mesh=mesh, mirror=self.mirror)
+        return {name: array[: len(images)] for name, array in arrays.items()}
+
+    def _scored(self, images: ImageSet, arrays: dict[str, np.ndarray]) -> Scored:
+        threshold = self.cutoff.threshold
+        return Scored(images=images, classes=self.classes, threshold=threshold, **arrays)
 
     def _output(self, name: str, images: Any) -> Array:
         images = jnp.asarray(images)
@@ -93,6 +124,15 @@ class Predictor:
             )
         output = _one_view(self.model, images.reshape(math.prod(leading), *self.input_shape))[name]
         return output.reshape(*leading, output.shape[-1])
+
+
+def _checked(images: ImageSet) -> ImageSet:
+    if not len(images):
+        cause = f": {images.first_skipped()}" if images.skipped else ""
+        raise InputError(f"There is no readable image to score{cause}.")
+    if images.skipped:
+        logging.getLogger("jaxossl").warning(f"Skipping {images.first_skipped()}.")
+    return images
 
 
 def infer(model: Model, detector: Detector, images: Array, mirror: bool) -> Outputs:

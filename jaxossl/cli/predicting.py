@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
@@ -12,13 +12,17 @@ from jaxossl.cli.options import IMAGES, Images, Json, Run, TableOut
 from jaxossl.errors import InputError
 from jaxossl.evaluation.stored import POOL, SKIPPED
 
+if TYPE_CHECKING:
+    from jaxossl.predictor import Predictor
+
 
 def predict(run: Run, images: Images, out: TableOut = None) -> None:
     """Classify images and flag the unknown ones."""
-    from jaxossl import api
+    from jaxossl import runtime
 
-    _check_table_target(out, run, images)
-    _write_table(api.predict(run, images), out)
+    columns = _join(run, out, images).predict(images, together=True)
+    if runtime.is_writer():
+        _write_table(columns, out)
 
 
 def evaluate(
@@ -27,14 +31,15 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Measure a model on labeled images. Classes that it was not trained on are unknown."""
-    from jaxossl import api
+    from jaxossl import runtime
     from jaxossl.data import open_test
     from jaxossl.evaluation.metrics import measure
     from jaxossl.evaluation.summary import evaluation_summary
 
-    model = api.load(run)
-    metrics = measure(model.score(model.read(open_test(test, model.classes))))
-    print(json.dumps({"test": metrics}, indent=2) if as_json else evaluation_summary(metrics))
+    model = _join(run)
+    metrics = measure(model.score_together(open_test(test, model.classes)))
+    if runtime.is_writer():
+        print(json.dumps({"test": metrics}, indent=2) if as_json else evaluation_summary(metrics))
 
 
 def suggest(
@@ -66,6 +71,21 @@ def analyze(run: Run, images: Images, out: TableOut = None) -> None:
     weights = theory.head_weights(model)
     table = theory.sample_table(model.logits, model.features, read.images, head_weights=weights)
     _write_table({"path": read.paths, **table}, out)
+
+
+def _join(run: Path, out: Path | None = None, source: str | None = None) -> "Predictor":
+    """Join the job's other hosts, if any. The writer checks `out`, and sends them the model."""
+    from jaxossl import api, hosts
+    from jaxossl.runs.models import NO_CLASSIFIER
+
+    def load() -> "Predictor":
+        _check_table_target(out, run, source)
+        if not (model := api.load(run)).classes:
+            raise InputError(NO_CLASSIFIER)
+        return model
+
+    hosts.connect()
+    return hosts.from_writer(load)
 
 
 def _check_table_target(out: Path | None, run: Path, source: str | None = None) -> None:

@@ -1,18 +1,19 @@
 """Each image's features from a frozen backbone, computed once and kept on disk."""
 
-import collections
 import hashlib
 import json
 import logging
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, UInt8
 
-from jaxossl import runtime, storage
+from jaxossl import hosts, runtime, storage
 from jaxossl.data import ImageSet, Source
 from jaxossl.data.cache import database
 from jaxossl.data.loading import Damage, image_set
@@ -23,38 +24,57 @@ from jaxossl.paths import cache_folder
 from jaxossl.threads import map_ahead, worker_count
 
 log = logging.getLogger("jaxossl")
-CPU_BATCH, ACCELERATOR_BATCH = 4, 128  # on a CPU, few enough for the activations to stay in cache
+# For each device. On a CPU, few enough for the activations to stay in cache.
+CPU_BATCH, ACCELERATOR_BATCH = 4, 128
 REPORT_SECONDS = 10
+_TABLE = "features (key TEXT PRIMARY KEY, value BLOB)"
 _CACHE_VERSION = 1  # raise it when the same image and weights give other features
 
 
 def embed_source(source: Source, pretrained: Pretrained) -> ImageSet:
-    """The float32 features of every readable image. Only those not in the cache are computed."""
-    model, keys = pretrained.model(), source.content_keys()
+    """The float32 features of every readable image. Only those in no host's cache are computed.
+
+    Every host must make the same call. They share the work, and all get the same features.
+    """
+    model, keys, path = pretrained.model(), source.content_keys(), _cache_path(pretrained)
+    hosts.check_same((keys, path.name))
     pixels = jax.ShapeDtypeStruct((1, *pretrained.format.shape), np.uint8)
     features = np.zeros((len(source), _features.eval_shape(model, pixels).shape[1]), np.float32)
-    rows_of = collections.defaultdict(list)
-    for row, key in enumerate(keys):
-        rows_of[key].append(row)
+    # Of images with the same content, the first stands for all.
+    _, distinct, copy_of = np.unique(keys, return_index=True, return_inverse=True)
+    originals = distinct[copy_of]
 
-    damage: Damage = {}
-    with database(_cache_path(pretrained), "features (key TEXT PRIMARY KEY, value BLOB)") as cache:
-        missing = []
-        for key, rows in rows_of.items():
-            if found := cache.execute("SELECT value FROM features WHERE key = ?", [key]).fetchone():
-                features[rows] = np.frombuffer(found[0], np.float32)
-            else:
-                missing.append(rows[0])
+    def look_up() -> np.ndarray:
+        held, query = np.zeros(len(source), bool), "SELECT value FROM features WHERE key = ?"
+        with database(path, _TABLE) as cache:
+            for row in distinct:
+                if found := cache.execute(query, [keys[row]]).fetchone():
+                    features[row], held[row] = np.frombuffer(found[0], np.float32), True
+        return held
 
-        for done, values, skipped in _embed(source, np.array(missing, int), model, pretrained):
-            with cache:  # one transaction, so a kill loses only the last moments
-                for row, value in zip(done, values, strict=True):
-                    features[rows_of[keys[row]]] = value
-                    entry = keys[row], value.tobytes()
-                    cache.execute("REPLACE INTO features VALUES (?, ?)", entry)
-            damage |= {copy: why for row, why in skipped.items() for copy in rows_of[keys[row]]}
+    # An image comes from the first host that has it. Those that none has are dealt out in turn.
+    holders = np.stack(hosts.from_each(look_up))
+    owners, missing = holders.argmax(axis=0), np.sort(distinct[~holders.any(axis=0)[distinct]])
+    owners[missing] = np.arange(len(missing)) % len(holders)
+    mine = owners == jax.process_index()
 
-    readable = np.delete(features, list(damage), axis=0) if damage else features
+    def embed_share() -> tuple[Any, ...]:
+        damage: Damage = {}
+        with database(path, _TABLE) as cache:
+            for done, values, skipped in _embed(source, missing[mine[missing]], model, pretrained):
+                with cache:  # one transaction, so a kill loses only the last moments
+                    entries = zip([keys[row] for row in done], map(bytes, values), strict=True)
+                    cache.executemany("REPLACE INTO features VALUES (?, ?)", entries)
+                features[done] = values
+                damage |= skipped
+        return features[mine], list(damage.items())
+
+    reasons: Damage = {}
+    for host, (values, skipped) in enumerate(hosts.from_each(embed_share)):
+        features[owners == host] = values
+        reasons.update(skipped)
+    damage = {row: reasons[at] for row, at in enumerate(originals.tolist()) if at in reasons}
+    readable = features[np.delete(originals, list(damage))]
     return image_set(source, range(len(source)), readable, damage)
 
 
@@ -71,12 +91,14 @@ Embedded = tuple[np.ndarray, np.ndarray, Damage]  # rows, their features, damage
 def _embed(
     source: Source, rows: np.ndarray, model: Model, pretrained: Pretrained
 ) -> Iterator[Embedded]:
-    """Decode and embed these rows, batch by batch, and report the progress."""
+    """Decode and embed these rows, in batches on this host's devices, and report the progress."""
     if not len(rows):
         return
-    size = CPU_BATCH if runtime.on_cpu() else ACCELERATOR_BATCH
-    pixels = jax.ShapeDtypeStruct((size, *pretrained.format.shape), np.uint8)
-    model = jax.device_put(model)
+    mesh = hosts.own_mesh()
+    size = mesh.size * (CPU_BATCH if runtime.on_cpu() else ACCELERATOR_BATCH)
+    dealt = NamedSharding(mesh, PartitionSpec("batch"))
+    pixels = jax.ShapeDtypeStruct((size, *pretrained.format.shape), np.uint8, sharding=dealt)
+    model = runtime.replicate(model, mesh)
     forward = _features.lower(model, pixels).compile()
 
     def embed(numbered: tuple[int, ImageSet]) -> Embedded:

@@ -23,7 +23,7 @@ class FeaturesOnly(Predictor):
     def logits(self, images: Any) -> NoReturn:
         raise InputError(NO_CLASSIFIER)
 
-    def read(self, source: Any) -> NoReturn:
+    def _decode(self, source: Any) -> NoReturn:
         raise InputError(NO_CLASSIFIER)
 
 

@@ -10,15 +10,20 @@ import pytest
 
 import jaxossl
 from jaxossl import runtime, storage
-from jaxossl.data import read_table
+from jaxossl.data import open_source, read_table
+from jaxossl.frozen import embed_source
 from jaxossl.methods.paf import Paf
 from jaxossl.models.backbones import build_backbone
+from jaxossl.models.pretrained import load_pretrained
 from jaxossl.models.tiles import _compiled
 from jaxossl.training.step import compile_chunk
 from jaxossl.training.trainer import Trainer
+from tests.devices.test_hosts import spy
 from tests.faults.processes import Process
 from tests.faults.toy import assert_close, curves, outcome, toy_task, toy_trainer
+from tests.frozen.test_embedding import directly
 from tests.helpers import open_set
+from tests.pretrained.tiny import write_dinov2
 
 pytestmark = pytest.mark.slow
 
@@ -75,8 +80,9 @@ def count_work(path):
     learner, state = trainer.learners[0], trainer.first_state()
     rows = trainer.sampler(state).draw(0, 1)
     step = compile_chunk(learner).lower(state, rows, tuple(map(task.take, rows)), 1)
-    model = jax.device_put(learner.model(state), runtime.replicated())
-    tile = _compiled(logits_of, jax.jit).lower(task.take(np.arange(256) % 60), 0, (model,), ())
+    model = runtime.replicate(learner.model(state))
+    scan = _compiled(logits_of, jax.jit, runtime.mesh(), True)
+    tile = scan.lower(task.take(np.arange(256) % 60), 0, (model,), ())
     storage.save([program.compile().cost_analysis()["flops"] for program in (step, tile)], path)
 
 
@@ -85,6 +91,26 @@ def test_each_of_four_devices_does_about_a_quarter_of_the_work(tmp_path):
         Process(count_work, tmp_path / str(devices), devices=devices, float32=True).ends()
     shares = np.divide(storage.load(tmp_path / "4"), storage.load(tmp_path / "1"))
     assert (shares < 0.3).all(), shares
+
+
+def embed_37_images(folder):
+    pretrained = load_pretrained(folder, 12)
+    pixels = np.random.default_rng(0).integers(256, size=(37, 12, 12, 3), dtype=np.uint8)
+    programs = spy(jax.stages.Compiled, "__call__", lambda program, *_: program)
+    found = embed_source(open_source(pixels, labeled=False), pretrained)
+    assert_close(found.images, directly(pretrained, pixels), 1e-5)
+    # Threads launch batches at once, in no fixed order, so devices must not wait for each other.
+    assert not re.search("all-gather|all-reduce|all-to-all|collective", programs[0].as_text())
+    storage.save(sum(program.cost_analysis()["flops"] for program in programs), folder / "work")
+
+
+def test_each_of_four_devices_embeds_about_a_quarter_of_the_images(tmp_path):
+    work = []
+    for devices in (1, 4):
+        write_dinov2(folder := tmp_path / str(devices), seed=devices)
+        Process(embed_37_images, folder, env={"JAXOSSL_CACHE": str(folder)}, devices=devices).ends()
+        work.append(storage.load(folder / "work"))
+    assert work[1] < 0.35 * work[0]  # three batches a device, where one device has ten
 
 
 def run_the_example():
