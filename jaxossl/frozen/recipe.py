@@ -185,7 +185,7 @@ def _folds(labels: np.ndarray, count: int) -> Int[np.ndarray, " labeled"]:
     order = order[np.bincount(labels)[labels[order]] > 1]
     folds = np.full(len(labels), -1)
     # With more folds than labels a class, a hidden image's class alone would be short of one.
-    folds[order] = np.arange(len(order)) % min(count, np.bincount(labels).max())
+    folds[order] = np.arange(len(order)) % min(count, int(np.bincount(labels).max()))
     return folds
 
 
