@@ -22,7 +22,7 @@ import jaxossl
 from jaxossl import catalog, runtime
 from jaxossl.data import ImageFormat, open_source
 from jaxossl.evaluation.report import write_report
-from jaxossl.training.timing import stage_runners
+from jaxossl.training.rehearsal import Rehearsal
 
 STEPS = 50
 FEATURES = ["start", "load", "train", "predict", "analyze", "report", "frozen", "steps"]
@@ -119,7 +119,7 @@ def steps(size, methods):
         cli = command("train", *flags, "--method", name, "--out", f"run{next(numbers)}")
         show(f"train {STEPS} steps of {name} and screen", size, cli=cli)
         stages = catalog.method_class(name)().stages(task)
-        for stage, run in zip(stages, stage_runners(task, stages), strict=True):
+        for stage, run in zip(stages, Rehearsal(task, stages).runners(), strict=True):
             began, count = time.perf_counter(), run() + run() + run()
             step = (time.perf_counter() - began) / count
             figures = {

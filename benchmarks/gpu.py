@@ -24,9 +24,9 @@ START_UP = """
 import sys, time; began = time.perf_counter()
 from common import random_task
 from jaxossl.methods.sieve import Sieve
-from jaxossl.training.timing import stage_runners
+from jaxossl.training.rehearsal import Rehearsal
 task = random_task(sys.argv[1], 20_000)
-next(stage_runners(task, Sieve().stages(task)))
+next(Rehearsal(task, Sieve().stages(task)).runners())
 print({"seconds_to_the_end_of_the_first_chunk": round(time.perf_counter() - began, 1)})
 """
 VIEWS_AND_DEVICES = """

@@ -26,7 +26,7 @@ from common import median_milliseconds, random_task
 from jaxossl import runtime
 from jaxossl.crosscheck import networks, paf_reference
 from jaxossl.methods.paf import Paf
-from jaxossl.training.timing import stage_runners
+from jaxossl.training.rehearsal import Rehearsal
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CLASSES = 6
@@ -153,7 +153,7 @@ def main():
     runtime.prepare()  # the allocator settings serve both sides
     for backbone in args.backbone:
         task = random_task(backbone, pool=2000)
-        runners = {"jaxossl": next(stage_runners(task, Paf().stages(task)[1:]))}
+        runners = {"jaxossl": next(Rehearsal(task, Paf().stages(task)[1:]).runners())}
         runners |= {mode: torch_runner(backbone, mode) for mode in args.torch}
         ms = median_milliseconds(runners, at_least=1.0)
         ratios = {mode: round(ms[mode] / ms["jaxossl"], 2) for mode in args.torch}

@@ -3,7 +3,10 @@
 import contextvars
 import ctypes
 import functools
+import importlib.metadata
+import logging
 import platform
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,6 +24,9 @@ ONEDNN_OPTIONS = {
     "xla_cpu_experimental_onednn_custom_call": True,
     "xla_cpu_prefer_vector_width": 512,
 }
+BFLOAT16_CAPABILITY = 8.0  # on older GPUs, XLA casts a bfloat16 convolution to float32 and back
+# cuDNN 9.11 dropped the GPUs before capability 7.5. jax accepts the last release that has them.
+CUDNN, CUDNN_CAPABILITY, LAST_CUDNN_FOR_OLD_GPUS = "nvidia-cudnn-cu12", 7.5, (9, 10, 2, 21)
 _WITH_ONEDNN = contextvars.ContextVar("with_onednn", default=False)
 
 
@@ -37,15 +43,43 @@ def prepare() -> None:
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    warn_of_old_gpu()
+
+
+def warn_of_old_gpu() -> None:
+    """Say so if the installed cuDNN has no code for this GPU. Its own error names no cause."""
+    if (compute_capability() or CUDNN_CAPABILITY) >= CUDNN_CAPABILITY:
+        return
+    for cudnn in importlib.metadata.distributions(name=CUDNN):
+        if tuple(map(int, re.findall(r"\d+", cudnn.version))) > LAST_CUDNN_FOR_OLD_GPUS:
+            logging.getLogger("jaxossl").warning(
+                f"cuDNN {cudnn.version} has no code for the {_first_device().device_kind}, so "
+                "convolutions will fail. Install the last one that has: "
+                f"pip install {CUDNN}=={'.'.join(map(str, LAST_CUDNN_FOR_OLD_GPUS))}"
+            )
 
 
 def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+    return _first_device().platform == "cpu"
+
+
+def on_one_device() -> bool:
+    return mesh().size == 1
 
 
 def on_one_cpu() -> bool:
     """The usual CPU set-up, in which all cores form one device."""
-    return on_cpu() and jax.device_count() == 1
+    return on_cpu() and on_one_device()
+
+
+def compute_capability() -> float | None:
+    """Of an NVIDIA GPU, such as 8.6. Other devices have none."""
+    named = getattr(_first_device(), "compute_capability", "")
+    return float(named) if re.fullmatch(r"\d+\.\d+", named) else None  # AMD's is like "gfx942"
+
+
+def _first_device() -> Any:
+    return mesh().devices.flat[0]
 
 
 def threads_by_columns() -> bool:
@@ -55,7 +89,8 @@ def threads_by_columns() -> bool:
 
 def training_dtype() -> jnp.dtype:
     """bfloat16 where it is faster, unless JAX was asked for full precision."""
-    fast = not on_cpu() or _WITH_ONEDNN.get()
+    capability = compute_capability() or BFLOAT16_CAPABILITY
+    fast = _WITH_ONEDNN.get() if on_cpu() else capability >= BFLOAT16_CAPABILITY
     return jnp.dtype(jnp.bfloat16 if fast and not _full_precision() else jnp.float32)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, UInt8
 
-from jaxossl import hosts, runtime, storage
+from jaxossl import hosts, memory, runtime, storage
 from jaxossl.data import ImageSet, Source
 from jaxossl.data.cache import database
 from jaxossl.data.loading import Damage, image_set
@@ -54,10 +54,11 @@ def embed_source(source: Source, pretrained: Pretrained) -> ImageSet:
 
     # An image comes from the first host that has it. Those that none has are dealt out in turn.
     holders = np.stack(hosts.from_each(look_up))
-    owners, missing = holders.argmax(axis=0), np.sort(distinct[~holders.any(axis=0)[distinct]])
+    owners, missing = holders.argmax(axis=0), np.sort(distinct[~holders[:, distinct].any(axis=0)])
     owners[missing] = np.arange(len(missing)) % len(holders)
     mine = owners == jax.process_index()
 
+    @memory.explained()
     def embed_share() -> tuple[Any, ...]:
         damage: Damage = {}
         with database(path, _TABLE) as cache:
@@ -95,11 +96,16 @@ def _embed(
     if not len(rows):
         return
     mesh = hosts.own_mesh()
-    size = mesh.size * (CPU_BATCH if runtime.on_cpu() else ACCELERATOR_BATCH)
-    dealt = NamedSharding(mesh, PartitionSpec("batch"))
-    pixels = jax.ShapeDtypeStruct((size, *pretrained.format.shape), np.uint8, sharding=dealt)
-    model = runtime.replicate(model, mesh)
-    forward = _features.lower(model, pixels).compile()
+    model, dealt = runtime.replicate(model, mesh), NamedSharding(mesh, PartitionSpec("batch"))
+
+    def program(size: int) -> jax.stages.Lowered:
+        pixels = jax.ShapeDtypeStruct((size, *pretrained.format.shape), np.uint8, sharding=dealt)
+        return _features.lower(model, pixels)
+
+    batch = CPU_BATCH if runtime.on_cpu() else ACCELERATOR_BATCH
+    batch >>= memory.halvings(lambda times: [program(mesh.size * (batch >> times))], batch)
+    size = mesh.size * batch
+    forward = program(size).compile()
 
     def embed(numbered: tuple[int, ImageSet]) -> Embedded:
         number, batch = numbered

@@ -1,11 +1,12 @@
 """Optimisers and schedules. A schedule maps a stage's progress, 0 to 1, to a factor on the rate."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float
 
@@ -15,6 +16,7 @@ Schedule = Callable[[Array], Any]
 # It takes the stage's steps as a traced value, so runs of any length share one compiled step.
 Optimizer = Callable[[Array], optax.GradientTransformation]
 HEAD_RATE = 2e-3  # of new heads on a pretrained backbone
+SMALL_MATRIX = (1152, 128)  # a 3×3 kernel of 128 channels
 
 
 def constant(progress: Array) -> float:
@@ -84,9 +86,9 @@ def muon(rate: float = 0.02) -> Optimizer:
     def build(steps: Array) -> optax.GradientTransformation:
         kernels = optax.chain(
             optax.trace(0.9, nesterov=True),
-            optax.stateless(lambda updates, _: _orthogonalise_kernels(updates)),
+            optax.stateless(_orthogonalise_kernels),
             optax.scale_by_learning_rate(rate_at(rate, triangle, steps)),
-            optax.stateless_with_tree_map(_from_fixed_norm),
+            optax.stateless(_from_fixed_norm),
         )
         rest = optax.adamw(rate_at(3e-3, triangle, steps), b2=0.99, weight_decay=0.1)
         return optax.partition(
@@ -96,22 +98,46 @@ def muon(rate: float = 0.02) -> Optimizer:
     return build
 
 
-def _from_fixed_norm(update: Array, kernel: Any) -> Array:
-    scale = jnp.sqrt(kernel.shape[-1] / (jnp.square(kernel).sum() + 1e-12))
-    return update + kernel * (scale - 1)
-
-
-def _orthogonalise_kernels(updates: Any) -> Any:
+def _orthogonalise_kernels(updates: Any, params: Any) -> Any:
     leaves, structure = jax.tree.flatten(updates)
-    same_shape = defaultdict(list)
-    for index, leaf in enumerate(leaves):
-        same_shape[leaf.shape].append(index)
-    # Kernels of one shape go in one batch, which launches far fewer GPU kernels.
-    for shape, indices in same_shape.items():
-        stacked = jnp.stack([leaves[index].reshape(-1, shape[-1]) for index in indices])
-        for index, matrix in zip(indices, orthogonalise(stacked), strict=True):
-            leaves[index] = matrix.reshape(shape)
+    for indices, matrices in _batches(leaves):
+        for index, matrix in zip(indices, orthogonalise(matrices), strict=True):
+            rows, columns = _matrix_shape(leaves[index])
+            leaves[index] = matrix[:rows, :columns].reshape(leaves[index].shape)
     return jax.tree.unflatten(structure, leaves)
+
+
+def _from_fixed_norm(updates: Any, params: Any) -> Any:
+    (leaves, structure), kernels = jax.tree.flatten(updates), jax.tree.leaves(params)
+    for indices, matrices in _batches(kernels):
+        outputs = jnp.array([kernels[index].shape[-1] for index in indices])
+        scales = jnp.sqrt(outputs / (jnp.square(matrices).sum(axis=(1, 2)) + 1e-12))
+        for index, scale in zip(indices, scales, strict=True):
+            leaves[index] += kernels[index] * (scale - 1)
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _batches(kernels: list[Array]) -> Iterator[tuple[list[int], Array]]:
+    """The kernels as batches of matrices, each with its members' places in `kernels`.
+
+    A GPU takes longer to launch a small product than to compute it. There, all small matrices are
+    padded into one batch: zeros change neither a norm nor a singular value.
+    """
+    shapes, members = np.array([_matrix_shape(kernel) for kernel in kernels]), defaultdict(list)
+    for index, shape in enumerate(shapes):
+        is_small = not runtime.on_cpu() and (shape <= SMALL_MATRIX).all()
+        members[SMALL_MATRIX if is_small else tuple(shape)].append(index)
+    for indices in members.values():
+        room = shapes[indices].max(axis=0) - shapes
+        padded = [
+            jnp.pad(kernels[index].reshape(shapes[index]), [(0, extra) for extra in room[index]])
+            for index in indices
+        ]
+        yield indices, jnp.stack(padded)
+
+
+def _matrix_shape(kernel: Array) -> tuple[int, int]:
+    return kernel.size // kernel.shape[-1], kernel.shape[-1]
 
 
 def orthogonalise(matrices: Float[Array, "batch rows columns"]) -> Array:

@@ -165,7 +165,8 @@ class Sieve(Method):
 
         def as_predicted(rows: Rows) -> Arrays:
             views = (augment.plain, _mirrored) if task.mirror else (augment.plain,)
-            return jax.tree.map(lambda *x: np.mean(x, axis=0), *(run.scan(rows, v) for v in views))
+            scans = [run.scan(rows, view, exact=True) for view in views]
+            return jax.tree.map(lambda *x: np.mean(x, axis=0), *scans)
 
         rows, pool, held_out, screening = _screen(run, as_predicted)
         detector, u = screening.detector(pool), screening.unknown

@@ -1,7 +1,7 @@
 """BatchNorm and the activation after it.
 
-Training on a CPU splits it into the batch's sums, an affine map made from them, and one pass that
-applies the map. With these gradients, XLA keeps far fewer float32 copies of the maps.
+Training splits it into the batch's sums, an affine map made from them, and one pass that applies
+the map. Their gradients are written out, so that XLA reads the maps as few times as it can.
 """
 
 import functools
@@ -28,7 +28,7 @@ def batch_norm(
     slope: float = 1,
 ) -> Array:
     """BatchNorm with statistics in at least float32, then a leaky ReLU: `slope` 0 is a ReLU."""
-    if train and x.ndim == 4 and runtime.on_one_cpu():
+    if train and x.ndim == 4 and runtime.on_one_device():
         affine = BatchAffine(momentum, epsilon, name=name)(_sums(x), x.size // x.shape[3])
         return _activate(x, affine, slope)
     y = nn.BatchNorm(not train, momentum=momentum, epsilon=epsilon, dtype=x.dtype, name=name)(x)
@@ -55,24 +55,11 @@ class BatchAffine(nn.Module):
         return jnp.stack([scale, bias - mean * scale])
 
 
-def _exact(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
-
-
-def _total(*factors: Maps, axes: int) -> Array:
-    """Σ of a product, by channel.
-
-    XLA casts on the fly only where no other sum or pass shares the cast. So each caller views the
-    maps with its own number of `axes`.
-    """
-    shape = (-1, *factors[0].shape[1 - axes :])
-    product = functools.reduce(jnp.multiply, (_exact(x.reshape(shape)) for x in factors))
-    return product.sum(tuple(range(axes - 1)))
-
-
 @jax.custom_vjp
 def _sums(x: Maps) -> Sums:
-    return jnp.stack([_total(x, axes=5), _total(x, x, axes=2)])
+    if runtime.on_cpu():
+        return jnp.stack([_total(x, axes=5), _total(x, x, axes=2)])
+    return _totals_in_one_pass(rows := _pixel_rows(x), rows * rows)
 
 
 _sums.defvjp(lambda x: (_sums(x), x), lambda x, g: ((g[0] + 2 * g[1] * x).astype(x.dtype),))
@@ -91,10 +78,55 @@ def _remember(x: Maps, affine: Affine, slope: float) -> tuple[Maps, tuple[Maps, 
 
 def _pull_back(slope: float, saved: tuple[Maps, Affine, Maps], g: Maps) -> tuple[Maps, Affine]:
     x, affine, y = saved
-    if slope != 1:
-        g = jnp.where(y > 0, g, slope * g if slope else 0)
-    to_affine = jnp.stack([_total(g, x, axes=3), _total(g, axes=5)])
+    if runtime.on_cpu():
+        if slope != 1:
+            g = jnp.where(y > 0, g, slope * g if slope else 0)
+        to_affine = jnp.stack([_total(g, x, axes=3), _total(g, axes=5)])
+    else:
+        # A GPU waits for memory, and both passes read x anyway, so each works out the activation's
+        # slope anew. XLA would store it if they shared one shape, or if it came from a comparison.
+        def gated(g: Array, x: Array) -> Array:
+            return g * jnp.maximum(jnp.sign(x * affine[0] + affine[1]), slope)
+
+        x_rows = _pixel_rows(x)
+        g_rows, g = gated(_pixel_rows(g), x_rows), gated(g, x)
+        to_affine = _totals_in_one_pass(g_rows * x_rows, g_rows)
     return (g * affine[0]).astype(x.dtype), to_affine.astype(affine.dtype)
 
 
 _activate.defvjp(_remember, _pull_back)
+
+
+def _exact(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _total(*factors: Maps, axes: int) -> Array:
+    """Σ of a product, by channel, on a CPU.
+
+    XLA casts on the fly only where no other sum or pass shares the cast. So each caller views the
+    maps with its own number of `axes`.
+    """
+    shape = (-1, *factors[0].shape[1 - axes :])
+    product = functools.reduce(jnp.multiply, (_exact(x.reshape(shape)) for x in factors))
+    return product.sum(tuple(range(axes - 1)))
+
+
+def _pixel_rows(maps: Maps) -> Float[Array, "pixels channels"]:
+    return _exact(maps.reshape(-1, maps.shape[3]))
+
+
+@jax.custom_jvp
+def _totals_in_one_pass(first: Array, second: Array) -> Float[Array, "2 channels"]:
+    """Σ of each over its rows. As one reduction, they share their GPU kernels."""
+    zero = jnp.zeros((), first.dtype)
+    totals = jax.lax.reduce(
+        (first, second), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (0,)
+    )
+    return jnp.stack(totals)
+
+
+# JAX would differentiate a general reduction as a long tree of slices.
+_totals_in_one_pass.defjvp(
+    lambda rows, tangents: (_totals_in_one_pass(*rows), jnp.stack(tangents).sum(axis=1))
+)

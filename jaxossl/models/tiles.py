@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxossl import runtime
+from jaxossl import memory, runtime
 
 Take = Callable[[np.ndarray], Any]  # row numbers to images
 FEW = 8  # so few images get a tile of their own size class, not a full one
@@ -34,7 +34,7 @@ def tile_size(shape: tuple[int, ...], passes: int, devices: int) -> int:
 @functools.cache
 def _compiled(
     function: Callable[..., Any], jit: Callable[..., Any], mesh: Mesh, exact: bool
-) -> Callable[..., Any]:
+) -> jax.stages.Wrapped:
     def run(images: Array, index: Array, arguments: tuple[Any, ...], options: Any) -> Any:
         dealt = NamedSharding(mesh, PartitionSpec("batch"))
         images = jax.lax.with_sharding_constraint(to_float(images), dealt)
@@ -44,6 +44,7 @@ def _compiled(
     return jit(run, static_argnums=3, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
+@memory.explained()
 def map_tiles(
     function: Callable[..., Any],
     take: Take,
@@ -58,7 +59,8 @@ def map_tiles(
     """Join `function(images, tile_number, *arguments, **options)` over `rows`, as NumPy arrays.
 
     `arguments` are pytrees and `options` are static. `rows` must not be empty. A function that
-    makes `passes` views of each image gets that many times fewer images, to bound its memory.
+    makes `passes` views of each image gets that many times fewer images, and fewer still if its
+    compiled program does not fit the device.
     With `exact`, float32 is multiplied in full, as in predictions, where a GPU would take TF32.
     Every host that has a device in `mesh`, by default all, must make the same call.
     """
@@ -66,11 +68,16 @@ def map_tiles(
     size = FEW if len(rows) <= FEW else tile_size(take(rows[:1]).shape[1:], passes, mesh.size)
     run, arguments = _compiled(function, jit, mesh, exact), runtime.replicate(arguments, mesh)
 
+    def inputs(number: int, size: int) -> tuple[Any, ...]:
+        images = take(np.resize(rows[number * size :][:size], size))
+        return images, number, arguments, tuple(options.items())
+
+    size >>= memory.halvings(lambda times: [run.lower(*inputs(0, size >> times))], size)
+
     def results() -> Iterator[Any]:
         previous = None
-        for number, start in enumerate(range(0, len(rows), size)):
-            images = take(np.resize(rows[start : start + size], size))
-            result = run(images, number, arguments, tuple(options.items()))
+        for number in range(math.ceil(len(rows) / size)):
+            result = run(*inputs(number, size))
             if previous is not None:
                 yield previous  # one tile behind, so that the device never waits for the host
             previous = result

@@ -61,7 +61,9 @@ class TrainingJob:
         network = network_of(stages[-1], self.task)
         check_storable(network, self.task.image_shape)
         self.arithmetic = training_arithmetic(network)
-        self.config = planning.choose_schedule(config, self.method, self.task, began)
+        config, rehearsal = planning.choose_batches(config, self.method, self.task)
+        self.config = planning.choose_steps(config, self.method, rehearsal, began)
+        self.stages, self.chunks = rehearsal.stages, rehearsal.chunks
         self.steps = int(self.config.steps or 0)
 
     def describe(self) -> str:
@@ -75,7 +77,8 @@ class TrainingJob:
         )
 
     def run(self, out: Path | None) -> Outcome:
-        trainer = self._trainer(self.method, self.task, out)
+        interval = self.config.checkpoint_seconds
+        trainer = Trainer(self.task, self.stages, self.steps, out, interval, chunks=self.chunks)
         last = trainer.train()
         verdict, model, seconds = self.method.finish(last), last.model, trainer.seconds
         if verdict.labels_only:
@@ -110,10 +113,6 @@ class TrainingJob:
             notes=verdict.notes + (() if len(held_out) >= FEWEST_HELD_OUT else (ROUGH_CUTOFF,)),
             files=verdict.files,
         )
-
-    def _trainer(self, method: Method, task: Task, out: Path | None) -> Trainer:
-        stages = planning.planned_stages(self.config, method, task)
-        return Trainer(task, stages, self.steps, out, self.config.checkpoint_seconds)
 
     def _predictor(self, model: Model, detector: Detector) -> Predictor:
         shape, classes = self.task.image_shape, self.inputs.split.classes

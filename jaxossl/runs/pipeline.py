@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from jaxossl import hosts, runtime, storage
+from jaxossl import hosts, memory, runtime, storage
 from jaxossl.data import Split, protocol_split, save_split, user_split
-from jaxossl.errors import InputError, RunError
+from jaxossl.errors import InputError
 from jaxossl.evaluation.results import write_results
 from jaxossl.evaluation.stored import METRICS, read_json
 from jaxossl.predictor import Predictor
@@ -116,25 +116,26 @@ def _is_finished(out: Path, inputs: Inputs) -> bool:
 
 
 def _plan(inputs: Inputs, began: float) -> Job:
-    job = FrozenJob(inputs) if inputs.config.frozen else TrainingJob(inputs, began)
+    with _out_of_memory(inputs.config):
+        job = FrozenJob(inputs) if inputs.config.frozen else TrainingJob(inputs, began)
     log.info(inputs.describe())
     log.info(job.describe())
     return job
 
 
 def _train(job: Job, out: Path | None) -> Outcome:
-    try:
+    with _out_of_memory(job.config):
         outcome = job.run(out)
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise RunError(
-            "The device ran out of memory. Give a smaller --image-size, or smaller batches with "
-            f"--set batch_scale={(job.config.batch_scale or 1) / 2:g}."
-        ) from error
     for note in outcome.notes:
         log.info(note)
     return outcome
+
+
+def _out_of_memory(config: Config) -> contextlib.AbstractContextManager[None]:
+    return memory.explained(
+        "Or give a smaller --image-size, or smaller batches with "
+        f"--set batch_scale={(config.batch_scale or 1) / 2:g}."
+    )
 
 
 def _write_record(out: Path, asked: Config, job: Job) -> None:

@@ -1,13 +1,15 @@
 """Fills in what a config leaves open, from the data and the hardware."""
 
 import dataclasses
+import functools
+import logging
 import math
 import time
 from dataclasses import replace
 
 import numpy as np
 
-from jaxossl import runtime
+from jaxossl import memory, runtime
 from jaxossl.augment import symmetry
 from jaxossl.data import ImageFormat, ImageSet, Split
 from jaxossl.data.source import concatenate
@@ -17,14 +19,16 @@ from jaxossl.models.backbones import is_pretrained
 from jaxossl.models.pretrained import DEFAULT_BACKBONE
 from jaxossl.runs.config import Config
 from jaxossl.training import schedule
-from jaxossl.training.timing import steps_within
+from jaxossl.training.rehearsal import Rehearsal
 
+log = logging.getLogger("jaxossl")
 EMBEDDINGS = "embeddings"
 FROZEN_METHODS = ("sieve", "supervised")
 PHOTO_SIDE = 96  # larger images are photos
 SMALLEST_SIDE, LARGEST_SIDE = 8, 1024
 CPU_BATCH = 256  # images a step; for one budget of images, more and smaller steps learn more
 FINE_TUNING_BATCH = 128.0  # at 224 pixels, more would not fit a modest GPU
+SMALLEST_STREAM = 2
 FEWEST_IMAGES = 70_000
 GPU_STEPS = 10_000
 EPOCHS = 150  # more passes than this over a small data set gain nothing
@@ -82,26 +86,42 @@ def choose_symmetry(
     return replace(config, mirror=mirror, turns=config.turns or symmetry.use_of_turns(*evidence))
 
 
-def choose_schedule(config: Config, method: Method, task: Task, began: float) -> Config:
-    """Settle `optimizer`, `batch_scale` and `steps`. `began` is when `minutes` started to count."""
+def choose_batches(config: Config, method: Method, task: Task) -> tuple[Config, Rehearsal]:
+    """Settle `optimizer` and `batch_scale`. The rehearsal holds the stages that they give."""
     optimizer = config.optimizer or ("fine-tune" if task.pretrained else "method")
-    scale = config.batch_scale
-    if scale is None:
-        size = schedule.images_per_step(method.stages(task))
-        if task.pretrained:
-            target = FINE_TUNING_BATCH / 2 if runtime.on_cpu() else FINE_TUNING_BATCH
-        else:
-            target = CPU_BATCH if runtime.on_cpu() and config.steps != "paper" else size
-        scale = 0.5 ** max(0, round(math.log2(size / target)))
-    config = replace(config, optimizer=optimizer, batch_scale=scale)
-    stages = planned_stages(config, method, task)
+    config, size = (
+        replace(config, optimizer=optimizer),
+        schedule.images_per_step(method.stages(task)),
+    )
+    if config.batch_scale is not None:
+        return config, Rehearsal(task, planned_stages(config, method, task))
+    if task.pretrained:
+        target = FINE_TUNING_BATCH / 2 if runtime.on_cpu() else FINE_TUNING_BATCH
+    else:
+        target = CPU_BATCH if runtime.on_cpu() and config.steps != "paper" else size
+    scale = 0.5 ** max(0, round(math.log2(size / target)))
+
+    @functools.cache
+    def halved(times: int) -> tuple[Config, Rehearsal]:
+        return choose_batches(replace(config, batch_scale=scale / 2**times), method, task)
+
+    largest = max(stream.size for stage in halved(0)[1].stages for stream in stage.streams)
+    times = memory.halvings(lambda times: halved(times)[1].programs(), largest // SMALLEST_STREAM)
+    if times:
+        log.info(f"The batches are divided by {2**times}, to fit the device's memory.")
+    return halved(times)
+
+
+def choose_steps(config: Config, method: Method, rehearsal: Rehearsal, began: float) -> Config:
+    """Settle `steps`. `began` is when `minutes` started to count."""
+    task, stages = rehearsal.task, rehearsal.stages
     per_step = schedule.images_per_step(stages)
 
     if isinstance(config.steps, int):
         steps = config.steps
     elif config.minutes is not None:
         seconds = 60 * config.minutes - (time.monotonic() - began)
-        steps = steps_within(seconds / 2 if config.compare else seconds, task, stages)
+        steps = rehearsal.steps_within(seconds / 2 if config.compare else seconds)
     elif config.images is not None:
         steps = schedule.steps_for_images(stages, config.images)
     elif config.steps == "paper" or (config.protocol and not runtime.on_cpu()):
@@ -126,7 +146,9 @@ def planned_stages(config: Config, method: Method, task: Task) -> list[Stage]:
     }
 
     def planned(stage: Stage) -> Stage:
-        streams = tuple(replace(s, size=max(2, round(s.size * scale))) for s in stage.streams)
+        streams = tuple(
+            replace(s, size=max(SMALLEST_STREAM, round(s.size * scale))) for s in stage.streams
+        )
         optimizer = replacements.get(config.optimizer or "method", stage.optimizer)
         if config.optimizer == "fine-tune" and stage.backbone is not None:
             optimizer = stage.optimizer  # this stage's own backbone is not pretrained

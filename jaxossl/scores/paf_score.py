@@ -36,6 +36,10 @@ class Instability:
     count: int = flax.struct.field(pytree_node=False)
     mirror: bool = flax.struct.field(pytree_node=False)
 
+    @property
+    def passes(self) -> int:
+        return self.count + 1
+
     def __call__(self, model: Model, images: Array, outputs: Outputs) -> Scores:
         def output(name: str, images: Array) -> Array:
             return (

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxossl import hosts, memory, runtime
 from jaxossl.errors import InputError
 from jaxossl.theory.jacobians import Function, value_and_rows
 from jaxossl.threads import map_ahead, worker_count
@@ -23,10 +24,14 @@ MIN_PASSES = 8  # fewer would repeat the forward pass too often
 MAX_THREADS = 8  # each holds a chunk's activations
 
 
-def plan(image_shape: tuple[int, ...], classes: int) -> tuple[int, int]:
-    """How many images, and how many rows of their Jacobians, one call computes."""
-    budget = CPU_PIXELS if jax.default_backend() == "cpu" else ACCELERATOR_PIXELS
-    passes = max(budget // math.prod(image_shape[:-1]), MIN_PASSES)
+def pass_budget(image_shape: tuple[int, ...]) -> int:
+    """The backward passes in one call, where the device has the memory for them."""
+    budget = CPU_PIXELS if runtime.on_cpu() else ACCELERATOR_PIXELS
+    return max(budget // math.prod(image_shape[:-1]), MIN_PASSES)
+
+
+def plan(passes: int, classes: int) -> tuple[int, int]:
+    """How many images, and how many rows of their Jacobians, a call of so many passes computes."""
     calls = math.ceil(classes / passes)
     return max(passes // classes, 1), math.ceil(classes / calls)
 
@@ -42,6 +47,7 @@ def compile_jacobians(
     return lambda images: run(images)["rows"].reshape(len(images), -1, *image_shape)
 
 
+@memory.explained()
 def compile_summary(
     function: Function,
     image_shape: tuple[int, ...],
@@ -58,22 +64,33 @@ def compile_summary(
             f"One image has shape {image_shape}. Pass an array of shape "
             "(images, height, width, channels)."
         )
-    on_cpu = jax.default_backend() == "cpu"
     classes = jax.eval_shape(function, np.zeros((1, *image_shape), np.float32)).shape[-1]
-    planned_size, block = plan(image_shape, classes)
-    size = chunk_size or planned_size
-    padded_rows = math.ceil(classes / block) * block
-    directions = np.eye(padded_rows, classes, dtype=np.float32).reshape(-1, block, classes)
+    passes, rows_of = pass_budget(image_shape), jax.jit(partial(value_and_rows, function))
+    device = jax.sharding.SingleDeviceSharding(hosts.own_mesh().devices.flat[0])
 
+    @jax.jit
     def columns_of(x: Array, outputs: Array, blocks: tuple[Array, ...]) -> dict[str, Array]:
         return summarize(x, outputs, jnp.concatenate(blocks, axis=1)[:, :classes])
 
+    def inputs(halvings: int) -> tuple[jax.ShapeDtypeStruct, np.ndarray]:
+        size, block = plan(passes >> halvings, classes)
+        directions = np.eye(math.ceil(classes / block) * block, classes, dtype=np.float32)
+        shape = (chunk_size or size, *image_shape)
+        example = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=device)
+        return example, directions.reshape(-1, block, classes)
+
+    def programs(halvings: int) -> list[jax.stages.Lowered]:
+        example, directions = inputs(halvings)
+        traced = rows_of.trace(example, directions[0])
+        logits, rows = traced.out_info
+        return [traced.lower(), columns_of.lower(example, logits, (rows,) * len(directions))]
+
+    # The summary's own views of each image count towards its program's peak.
+    halvings = memory.halvings(programs, passes)
+    example, directions = inputs(halvings)
+    size = example.shape[0]
     # Compiled ahead, because the threads below do not inherit the caller's JAX settings.
-    example = jax.ShapeDtypeStruct((size, *image_shape), jnp.float32)
-    traced = jax.jit(partial(value_and_rows, function)).trace(example, directions[0])
-    logits, rows = traced.out_info
-    columns = jax.jit(columns_of).lower(example, logits, (rows,) * len(directions)).compile()
-    jacobian_rows = traced.lower().compile()
+    jacobian_rows, columns = (program.compile() for program in programs(halvings))
 
     def run_chunk(images: np.ndarray, start: int) -> Table:
         part = np.asarray(images[start : start + size])
@@ -83,6 +100,7 @@ def compile_summary(
         found = columns(x, outputs[0], blocks)
         return {name: np.asarray(column)[: len(part)] for name, column in found.items()}
 
+    @memory.explained()
     def run(images: np.ndarray) -> Table:
         if len(images) == 0 or images.shape[1:] != tuple(image_shape):
             raise InputError(
@@ -91,7 +109,7 @@ def compile_summary(
         table: Table = {}
         starts = range(0, len(images), size)
         # XLA runs a chunk this small mostly on one core, so each core gets chunks of its own.
-        threads = min(worker_count(), MAX_THREADS) if on_cpu else 2
+        threads = min(worker_count(), MAX_THREADS) if runtime.on_cpu() else 2
         results = map_ahead(partial(run_chunk, images), starts, threads)
         for start, found in zip(starts, results, strict=True):
             for name, column in found.items():

@@ -133,7 +133,7 @@ class Learner:
         return path_aware_map(lambda path, leaf: fix(leaf) if frozen(path) else leaf, tree)
 
 
-Chunk = Callable[[State, PerStream, PerStream, int], tuple[State, Terms]]
+Chunk = Any  # a jitted function
 
 
 def compile_chunk(learner: Learner) -> Chunk:

@@ -1,14 +1,12 @@
 """The image table, and the rows that each step draws from it."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxossl import runtime
+from jaxossl.memory import TABLE_SHARE, device_bytes
 from jaxossl.methods.stage import Memory, Stream
 from jaxossl.models.tiles import Take
-
-DEVICE_SHARE = 0.4  # of an accelerator's memory; the rest is for activations
 
 
 def image_table(labeled: np.ndarray, pool: np.ndarray, on_device: bool | None = None) -> Take:
@@ -18,8 +16,7 @@ def image_table(labeled: np.ndarray, pool: np.ndarray, on_device: bool | None = 
     `pool` may be a memory map, while the device works on the chunk before.
     """
     if on_device is None:
-        limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
-        on_device = labeled.nbytes + pool.nbytes < DEVICE_SHARE * limit
+        on_device = labeled.nbytes + pool.nbytes < TABLE_SHARE * (device_bytes() or 0)
     if on_device:
         table = runtime.replicate(np.concatenate([labeled, pool]))
         return lambda rows: jnp.take(table, rows, axis=0, mode="clip")

@@ -23,7 +23,7 @@ from jaxossl.training import schedule
 from jaxossl.training.checkpoints import CHECKPOINTS, Checkpoints
 from jaxossl.training.history import History, Tally
 from jaxossl.training.progress import Meter
-from jaxossl.training.step import Learner, State, compile_chunk
+from jaxossl.training.step import Chunk, Learner, State, compile_chunk
 from jaxossl.training.stopping import StoppedError, stop_requests
 from jaxossl.training.table import Sampler
 from jaxossl.training.weights import network_of, starting_variables
@@ -38,7 +38,8 @@ class Trainer:
     """Trains `stages` in order. With a `folder`, it resumes from the newest checkpoint there.
 
     Every random draw is a function of the seed, the stage and the step, and a checkpoint is taken
-    before a step's refresh, so a resumed run repeats an unbroken one exactly.
+    before a step's refresh, so a resumed run repeats an unbroken one exactly. `chunks` are those of
+    another trainer of the same stages, which has compiled them already.
     """
 
     def __init__(
@@ -49,11 +50,13 @@ class Trainer:
         folder: Path | None = None,
         checkpoint_seconds: float = 15.0,
         chunk_steps: int | None = None,
+        chunks: Sequence[Chunk] | None = None,
     ) -> None:
         runtime.prepare()
         self.task, self.stages, self.folder = task, stages, folder
         self.lengths = schedule.stage_steps(stages, steps)
         self.learners = [Learner(stage, network_of(stage, task), task.mirror) for stage in stages]
+        self.chunks = chunks or [compile_chunk(learner) for learner in self.learners]
         self.chunk_steps = chunk_steps
         self.checkpoints = folder and Checkpoints(folder / CHECKPOINTS, checkpoint_seconds)
         self.finished: dict[str, Model] = {}
@@ -108,7 +111,7 @@ class Trainer:
         self, state: State, stop: Callable[[], bool], meter: Meter, history: History | None
     ) -> State:
         stage, steps = self.stages[self.number], self.lengths[self.number]
-        chunk, length = compile_chunk(self.learners[self.number]), self.chunk_length()
+        chunk, length = self.chunks[self.number], self.chunk_length()
         refreshes = schedule.round_starts(stage, steps)
         entries = range(0, steps, max(length, math.ceil(steps / HISTORY_ENTRIES / length) * length))
         pauses = sorted({*refreshes, *entries, steps})

@@ -11,9 +11,9 @@ import yaml
 import jaxossl
 from jaxossl.errors import InputError, RunError
 from jaxossl.runs import folder as run_folder
-from jaxossl.runs import plan
 from jaxossl.runs.config import resolve
 from jaxossl.training.history import History
+from jaxossl.training.rehearsal import Rehearsal
 from tests.faults.toy import BACKBONE, METHOD, curves
 from tests.helpers import open_set, shapes
 
@@ -33,7 +33,7 @@ def contents(folder):
 def finished(tmp_path_factory):
     out = tmp_path_factory.mktemp("finished")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "steps_within", lambda *_: 12)
+        patch.setattr(Rehearsal, "steps_within", lambda *_: 12)
         fit(out, checkpoint_seconds=1e6)
     return out
 
@@ -53,7 +53,7 @@ def unfinished(moved):
 
 
 def test_a_moved_run_begun_with_minutes_resumes_its_plan(finished, unfinished, monkeypatch):
-    monkeypatch.setattr(plan, "steps_within", lambda *_: 99)  # a faster machine
+    monkeypatch.setattr(Rehearsal, "steps_within", lambda *_: 99)  # a faster machine
     monkeypatch.chdir(unfinished.parent)
     fit(unfinished.name, checkpoint_seconds=100)
     for name in ("config.yaml", "model.safetensors", "pool.csv"):

@@ -78,8 +78,9 @@ def test_float32_compiled_jacobians_keep_their_order_over_many_chunks():
 
 
 def test_chunks_shrink_for_large_images_and_many_classes():
-    assert chunks.plan((8, 8, 3), 10)[0] > chunks.plan((32, 32, 3), 10)[0]
-    assert chunks.plan((224, 224, 3), 1000) == (1, 8)
+    small, usual, large = (chunks.pass_budget((side, side, 3)) for side in (8, 32, 224))
+    assert chunks.plan(small, 10)[0] > chunks.plan(usual, 10)[0]
+    assert chunks.plan(large, 1000) == (1, 8)
 
 
 @pytest.mark.parametrize(
