@@ -22,14 +22,14 @@ def images_of(labels, side=32):
     return noise
 
 
-def random_task(backbone, pool):
+def random_task(backbone, pool, labeled=240, side=32):
     from jaxossl.methods import Task
     from jaxossl.models.backbones import build_backbone
     from jaxossl.training.table import image_table
 
-    labels = np.arange(240) % KNOWN
+    labels = np.arange(labeled) % KNOWN
     return Task(
-        take=image_table(images_of(labels), images_of(np.arange(pool) % 10)),
+        take=image_table(images_of(labels, side), images_of(np.arange(pool) % 10, side)),
         labels=np.r_[labels, np.full(pool, -1)],
         classes=KNOWN,
         backbone=build_backbone(backbone),

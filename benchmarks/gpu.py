@@ -64,35 +64,34 @@ def main():
             return
         limit = max(1, min(limit, deadline - time.monotonic()))
         command = [sys.executable, *map(str, arguments)]
+        began = time.monotonic()
         try:
             done = subprocess.run(
                 command, env=os.environ | cache, capture_output=True, text=True, timeout=limit
             )
-            result = (
-                {"failed": done.stderr[-800:]}
-                if done.returncode
-                else {"output": done.stdout.strip()}
-            )
+            result = {"output": done.stdout.strip()}
+            result["failed" if done.returncode else "log"] = done.stderr[-800:]
         except subprocess.TimeoutExpired:
             result = {"failed": f"not done after {limit:.0f} s"}
-        print(json.dumps({"measurement": name, **result}), flush=True)
+        seconds = round(time.monotonic() - began)
+        print(json.dumps({"measurement": name, "seconds": seconds, **result}), flush=True)
 
     def train(name, minutes, *flags):
         length = (
             ["--steps", 20, "--set", "pool_size=500"] if args.rehearse else ["--minutes", minutes]
         )
         source = "paf/cifar10", "--data", data, "--out", out / name
-        measure(name, 60 * minutes + 45, "-m", "jaxossl", "train", *source, *length, *flags)
+        measure(name, 60 * minutes + 90, "-m", "jaxossl", "train", *source, *length, *flags)
 
     for state in ("cold", "cached"):
         measure(f"start-up, {state}", 90, "-c", START_UP, wide)
-    train("sieve-5-minutes", 5.2, "--method", "sieve", "--backbone", wide)
+    train("sieve-5-minutes", 5, "--method", "sieve", "--backbone", wide)
     run = out / "sieve-5-minutes"
     measure(f"{run.name}, one view and on a CPU", 60, "-c", VIEWS_AND_DEVICES, run, data)
     # Compiling `tuned` alone takes over four minutes on an H100.
     measure("step", 480, HERE / "step.py", "--backbone", wide, "--torch", "usual", "tuned")
     toy = ["--rehearse"] if args.rehearse else []
-    train("sieve-1-minute", 1.4, "--method", "sieve", "--backbone", quick)
+    train("sieve-1-minute", 1, "--method", "sieve", "--backbone", quick)
     measure("screening", 90, HERE / "screening.py", *toy)
     train("paf", max(1, np.floor((deadline - time.monotonic() - 45) / 6) / 10), "--backbone", wide)
 

@@ -15,6 +15,7 @@ import argparse
 import itertools
 import json
 import os
+import time
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs the GPU too
 
@@ -153,8 +154,12 @@ def main():
     runtime.prepare()  # the allocator settings serve both sides
     for backbone in args.backbone:
         task = random_task(backbone, pool=2000)
+        began = time.perf_counter()
         runners = {"jaxossl": next(Rehearsal(task, Paf().stages(task)[1:]).runners())}
-        runners |= {mode: torch_runner(backbone, mode) for mode in args.torch}
+        ready = {"jaxossl": time.perf_counter()}
+        for mode in args.torch:
+            runners[mode] = torch_runner(backbone, mode)
+            ready[mode] = time.perf_counter()
         ms = median_milliseconds(runners, at_least=1.0)
         ratios = {mode: round(ms[mode] / ms["jaxossl"], 2) for mode in args.torch}
         about = {
@@ -163,6 +168,7 @@ def main():
             "jax": jax.__version__,
             "onednn": runtime.has_onednn(),
             "torch": torch.__version__,
+            "start_up_s": dict(zip(ready, np.diff([began, *ready.values()]).round(), strict=True)),
         }
         print(json.dumps(about | {"ms_per_step": ms, "times_as_fast_as": ratios}), flush=True)
 

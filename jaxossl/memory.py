@@ -14,7 +14,7 @@ from jaxossl.errors import RunError
 PROGRAM_SHARE, TABLE_SHARE = 0.7, 0.2
 FREE_THE_DEVICE = (
     "Stop other programs that use it (nvidia-smi lists them), or let JAX take more of it with "
-    "XLA_PYTHON_CLIENT_MEM_FRACTION=0.95."
+    "XLA_CLIENT_MEM_FRACTION=0.95."
 )
 
 

@@ -78,6 +78,11 @@ def compute_capability() -> float | None:
     return float(named) if re.fullmatch(r"\d+\.\d+", named) else None  # AMD's is like "gfx942"
 
 
+def on_hopper() -> bool:
+    """An H100 or H200, which have arithmetic to spare beside their memory's speed."""
+    return compute_capability() == 9.0
+
+
 def _first_device() -> Any:
     return mesh().devices.flat[0]
 

@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxossl import runtime
+from jaxossl.models import folding
 
 Maps = Float[Array, "batch height width channels"]
 Kernel = Float[Array, "k k channels features"]
@@ -30,6 +31,14 @@ PART, MOST_PARTS = 32, 24  # a part's images fit the cache; more parts would com
 def convolve(x: Maps, kernel: Kernel, stride: int, train: bool) -> Maps:
     """Pads by k // 2 on every side. With `train`, a CPU can differentiate in reverse mode only."""
     k, (_, height, width, channels) = len(kernel), x.shape
+    groups = folding.GROUPS.get((k, channels, kernel.shape[3]))
+    if (
+        groups
+        and runtime.on_hopper()
+        and x.dtype == jnp.bfloat16
+        and not width % (stride * groups[0])
+    ):
+        return folding.convolve_folded(x, kernel, stride, *groups)
     if not runtime.on_cpu() or _ONLY_PLAIN.get():
         return _conv(x, kernel, (stride, stride), [(k // 2, k // 2)] * 2)
     if -(-max(height, width) // stride) < k:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxossl import hosts, memory, runtime
+from jaxossl import memory, runtime
 from jaxossl.errors import InputError
 from jaxossl.theory.jacobians import Function, value_and_rows
 from jaxossl.threads import map_ahead, worker_count
@@ -66,7 +66,6 @@ def compile_summary(
         )
     classes = jax.eval_shape(function, np.zeros((1, *image_shape), np.float32)).shape[-1]
     passes, rows_of = pass_budget(image_shape), jax.jit(partial(value_and_rows, function))
-    device = jax.sharding.SingleDeviceSharding(hosts.own_mesh().devices.flat[0])
 
     @jax.jit
     def columns_of(x: Array, outputs: Array, blocks: tuple[Array, ...]) -> dict[str, Array]:
@@ -75,8 +74,7 @@ def compile_summary(
     def inputs(halvings: int) -> tuple[jax.ShapeDtypeStruct, np.ndarray]:
         size, block = plan(passes >> halvings, classes)
         directions = np.eye(math.ceil(classes / block) * block, classes, dtype=np.float32)
-        shape = (chunk_size or size, *image_shape)
-        example = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=device)
+        example = jax.ShapeDtypeStruct((chunk_size or size, *image_shape), jnp.float32)
         return example, directions.reshape(-1, block, classes)
 
     def programs(halvings: int) -> list[jax.stages.Lowered]:

@@ -30,7 +30,7 @@ from jaxossl.training.weights import network_of, starting_variables
 
 log = logging.getLogger("jaxossl")
 HISTORY_ENTRIES = 100  # a stage
-CHUNK_STEPS, CHUNK_BYTES = 50, 2**30  # on an accelerator, whichever is less
+CHUNK_STEPS, CHUNK_BYTES = 25, 2**28  # on an accelerator, whichever is less
 INITIAL, BATCHES, ROUNDS = range(3)  # independent random streams
 
 

@@ -11,7 +11,7 @@ from sklearn.datasets import load_sample_images
 
 pytestmark = pytest.mark.slow
 FOLDER = Path(__file__).parents[2] / "benchmarks"
-SCRIPTS = sorted({path.name for path in FOLDER.glob("*.py")} - {"common.py"})
+SCRIPTS = sorted({path.name for path in FOLDER.glob("*.py")} - {"common.py", "absent_gpu.py"})
 
 
 def run(script, *arguments):
