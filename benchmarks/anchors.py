@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxossl import runtime
-from jaxossl.scores.anchors import search
+from jaxossl.methods.wad.anchors import search
 
 CHECKED = 500
 

@@ -26,15 +26,14 @@ from absent_gpu import kernels_and_bytes, mesh_of
 from common import images_of, random_task
 
 from jaxossl import catalog, hosts, memory, runtime, theory
+from jaxossl.calibration.cutoff import Cutoff
 from jaxossl.data import ImageFormat, open_source
 from jaxossl.frozen import embedding
-from jaxossl.methods.views import light_and_heavy
 from jaxossl.models.pretrained import Pretrained
 from jaxossl.models.vit import VisionTransformer
 from jaxossl.predictor import Predictor
 from jaxossl.runs import plan
 from jaxossl.runs.config import resolve
-from jaxossl.scores.cutoff import Cutoff
 from jaxossl.training.trainer import Trainer
 
 # XLA knows capability 8.6 as an RTX A6000. Here it has the 8 GB of an RTX 3070, which is one too.
@@ -145,7 +144,7 @@ def method_programs(card, name, backbone, side):
     (row,) = card.compile(lambda: model.predict(images))
     yield f"{name}: predict", row
     if name == "sieve":  # these hardly depend on the method
-        (row,) = card.compile(lambda: run.scan(task.pool, light_and_heavy(task)[0]))
+        (row,) = card.compile(lambda: run.scan(task.pool, task.light_and_heavy[0]))
         yield "pool scan", row
         with jax.set_mesh(card.mesh):  # it compiles for JAX's default device
             rows = card.compile(lambda: theory.sample_table(model.logits, model.features, images))

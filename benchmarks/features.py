@@ -21,7 +21,7 @@ from PIL import Image
 import jaxossl
 from jaxossl import catalog, runtime
 from jaxossl.data import ImageFormat, open_source
-from jaxossl.evaluation.report import write_report
+from jaxossl.review.report import write_report
 from jaxossl.training.rehearsal import Rehearsal
 
 STEPS = 50

@@ -1,7 +1,8 @@
 """Open-set semi-supervised learning in JAX."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from jaxossl import lazy
 
 if TYPE_CHECKING:
     from jaxossl import scores, theory
@@ -11,14 +12,16 @@ if TYPE_CHECKING:
 __all__ = ["InputError", "RunError", "fit", "load", "predict", "scores", "theory"]
 
 
-def __getattr__(name: str) -> Any:
-    """Import on first use, so that `jaxossl --help` does not wait for JAX."""
-    if name in ("scores", "theory"):
-        return importlib.import_module(f"jaxossl.{name}")
-    if name in __all__:
-        module = "errors" if name.endswith("Error") else "api"
-        return getattr(importlib.import_module(f"jaxossl.{module}"), name)
-    raise AttributeError(f"module 'jaxossl' has no attribute {name!r}")
+__getattr__ = lazy.exports(
+    __name__,
+    InputError="errors",
+    RunError="errors",
+    fit="api",
+    load="api",
+    predict="api",
+    scores="scores",
+    theory="theory",
+)
 
 
 def __dir__() -> list[str]:

@@ -13,13 +13,13 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxossl import hosts, runtime
+from jaxossl.calibration.cutoff import Cutoff
 from jaxossl.data import ImageFormat, ImageSet, Source, open_source
 from jaxossl.data.source import kind_of
 from jaxossl.errors import InputError
 from jaxossl.evaluation.scored import Scored
 from jaxossl.models.network import Model, Outputs
-from jaxossl.models.tiles import map_tiles
-from jaxossl.scores.cutoff import Cutoff
+from jaxossl.models.tiles import map_batches
 from jaxossl.scores.detectors import Detector, passes_of
 from jaxossl.storage import storable
 
@@ -107,7 +107,7 @@ class Predictor:
         pixels = images.images if len(images) else np.zeros((1, *self.input_shape), np.float32)
         arguments = pixels.__getitem__, np.arange(len(pixels)), self.model, self.detector
         passes = passes_of(self.detector)
-        arrays = map_tiles(_infer_tile, *arguments, passes=passes, mesh=mesh, mirror=self.mirror)
+        arrays = map_batches(_infer_tile, *arguments, passes=passes, mesh=mesh, mirror=self.mirror)
         return {name: array[: len(images)] for name, array in arrays.items()}
 
     def _scored(self, images: ImageSet, arrays: dict[str, np.ndarray]) -> Scored:

@@ -17,7 +17,16 @@ from jaxossl.paths import replacing
 _CLASSES: dict[str, type] = {}
 # A class registers when its module is imported, and loading imports only those that it needs.
 MODULES = {
+    "calibration.cutoff": ("Cutoff",),
+    "calibration.share": ("Share",),
     "data.images": ("ImageFormat",),
+    "frozen.detector": ("Space", "Signs", "FrozenDetector"),
+    "methods.csi.detector": ("ShiftedContrast",),
+    "methods.opencos": ("PrototypeDistance",),
+    "methods.paf.detector": ("Instability",),
+    "methods.sieve.detector": ("SieveSigns", "Screen", "ScreenThenDoubt"),
+    "methods.t2t": ("Mismatch",),
+    "methods.wad.anchors": ("AnchorDistance",),
     "models.anchor_head": ("NearestAnchors", "FarFromAnchors"),
     "models.heads": ("Linear", "Mlp", "UnitLinear"),
     "models.network": ("Network", "Model", "Unchanged"),
@@ -30,16 +39,8 @@ MODULES = {
     "models.whitening": ("Whiten", "NoisyStandardise"),
     "models.wideresnet": ("WideResNet",),
     "predictor": ("Predictor",),
-    "scores.anchors": ("AnchorDistance",),
-    "scores.cutoff": ("Cutoff",),
     "scores.detectors": ("Softmax",),
-    "scores.from_heads": ("OneVsAllRejection", "NovelOutputs", "Mismatch"),
-    "scores.frozen_score": ("Space", "Signs", "FrozenDetector"),
-    "scores.paf_score": ("Instability",),
-    "scores.prototypes": ("PrototypeDistance",),
-    "scores.share": ("Share",),
-    "scores.shifted": ("ShiftedContrast",),
-    "scores.signs": ("SieveSigns", "Screen", "ScreenThenDoubt"),
+    "scores.from_heads": ("OneVsAllRejection", "NovelOutputs"),
 }
 _LINEN_FIELDS = ("parent", "name")
 C = TypeVar("C", bound=type)

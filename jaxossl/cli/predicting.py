@@ -10,7 +10,7 @@ from typer import Option
 
 from jaxossl.cli.options import IMAGES, Images, Json, Run, TableOut
 from jaxossl.errors import InputError
-from jaxossl.evaluation.stored import POOL, SKIPPED
+from jaxossl.review.stored import POOL, SKIPPED
 
 if TYPE_CHECKING:
     from jaxossl.predictor import Predictor
@@ -34,7 +34,7 @@ def evaluate(
     from jaxossl import runtime
     from jaxossl.data import open_test
     from jaxossl.evaluation.metrics import measure
-    from jaxossl.evaluation.summary import evaluation_summary
+    from jaxossl.review.summary import evaluation_summary
 
     model = _join(run)
     metrics = measure(model.score_together(open_test(test, model.classes)))
@@ -48,7 +48,7 @@ def suggest(
     out: TableOut = None,
 ) -> None:
     """List pool images worth labeling next. Filled in, the CSV goes back into --labeled."""
-    from jaxossl.evaluation.suggest import suggest
+    from jaxossl.review.suggest import suggest
     from jaxossl.runs.record import read_record
 
     _check_table_target(out, run)

@@ -52,7 +52,7 @@ def report(
     from jaxossl.runs.record import CONFIG, read_record
 
     if (folder / CONFIG).is_file():
-        from jaxossl.evaluation.report import write_report
+        from jaxossl.review.report import write_report
 
         read_record(folder)
         print(f"Wrote {write_report(folder)}.")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from jaxossl.cli.options import IMAGES, Assignments, Data, Json, RunOut
-from jaxossl.evaluation.stored import POOL, REPORT
+from jaxossl.review.stored import POOL, REPORT
 
 
 def demo(out: Annotated[Path | None, Option(help="Keep the run in this folder.")] = None) -> None:
@@ -66,7 +66,7 @@ def train(
 
 
 def _train(config: Any, out: Path, kept: bool, **arguments: Any) -> None:
-    from jaxossl.evaluation.summary import summary
+    from jaxossl.review.summary import summary
     from jaxossl.runs.pipeline import run
 
     _, metrics = run(config, out, **arguments)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from jaxossl.exchange.names import Renames, Weights, from_torch
-from jaxossl.methods.rounds import Round, Task
-from jaxossl.methods.stage import Memory, Stage
 from jaxossl.models.backbones import build_backbone
 from jaxossl.models.network import Model, Network
+from jaxossl.training.rounds import Memory, Round, Task
+from jaxossl.training.stage import Stage
 
 CLASSES, LABELED, POOL, STEPS = 4, 16, 48, 20
 VALUES, GRADIENTS = 1e-4, 1e-3  # the tolerances

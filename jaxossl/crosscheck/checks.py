@@ -21,8 +21,8 @@ from jaxossl.models.scaling import Standardise
 from jaxossl.models.whitening import Whiten
 from jaxossl.models.wideresnet import VARIANTS
 from jaxossl.scores import confidence, perturbation
-from jaxossl.scores.features import unit
 from jaxossl.training.weights import network_of
+from jaxossl.vectors import unit
 
 HALF = [0.5] * 3
 apply = jax.jit(Model.__call__)

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from jaxossl.crosscheck.bench import GRADIENTS, STEPS, VALUES, Bench, Comparison, tensor
 from jaxossl.crosscheck.kinks import avoid_kinks
 from jaxossl.exchange.names import Renames, Weights, to_torch
-from jaxossl.methods.rounds import Round
-from jaxossl.methods.stage import Batch, Memory, Net, Stage
+from jaxossl.training.rounds import Memory, Round
+from jaxossl.training.stage import Batch, Net, Stage
 from jaxossl.training.step import Learner
 
 # It gets the views, and `of(source, name)`: the memory's `name` at the rows drawn from `source`.

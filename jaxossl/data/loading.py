@@ -1,7 +1,5 @@
 """Decoding a Source in parallel: into memory, into the memory-mapped cache, or as a stream."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import logging
@@ -10,7 +8,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import PIL
@@ -18,12 +15,10 @@ import PIL
 from jaxossl.data.arrays import BLOCK_BYTES, hash_array
 from jaxossl.data.cache import IN_MEMORY_BYTES, cached_file
 from jaxossl.data.images import ImageFormat
+from jaxossl.data.listing import Listing
 from jaxossl.data.stores import ArrayStore
 from jaxossl.errors import InputError, some
 from jaxossl.threads import map_ahead, worker_count
-
-if TYPE_CHECKING:
-    from jaxossl.data.source import Source
 
 log = logging.getLogger("jaxossl")
 UNCACHED_FILES = 500  # so few decode again in moments
@@ -61,7 +56,7 @@ class ImageSet:
         return hashlib.sha256(json.dumps([hash_array(self.images), labels]).encode()).hexdigest()
 
 
-def load(source: Source, format: ImageFormat | None) -> ImageSet:
+def load(source: Listing, format: ImageFormat | None) -> ImageSet:
     shape, dtype = _row_layout(source, format)
     size = len(source) * math.prod(shape)
     encoded = np.array([store.encoded for store in source.stores], bool)[source.store_ids].sum()
@@ -79,13 +74,13 @@ def load(source: Source, format: ImageFormat | None) -> ImageSet:
     return image_set(source, range(len(source)), images, damage)
 
 
-def batches(source: Source, format: ImageFormat | None, size: int) -> Iterator[ImageSet]:
+def batches(source: Listing, format: ImageFormat | None, size: int) -> Iterator[ImageSet]:
     for number, (images, damage) in enumerate(_decode(source, format, size)):
         positions = range(len(source))[number * size : (number + 1) * size]
         yield image_set(source, positions, images, damage)
 
 
-def _array_in_format(source: Source, format: ImageFormat | None) -> np.ndarray | None:
+def _array_in_format(source: Listing, format: ImageFormat | None) -> np.ndarray | None:
     """A read-only view of the caller's own array, if that is already what they ask for."""
     match source.stores:
         case (ArrayStore(array=array),) if format and not isinstance(array, np.memmap):
@@ -95,7 +90,7 @@ def _array_in_format(source: Source, format: ImageFormat | None) -> np.ndarray |
     return None
 
 
-def image_set(source: Source, positions: range, images: np.ndarray, damage: Damage) -> ImageSet:
+def image_set(source: Listing, positions: range, images: np.ndarray, damage: Damage) -> ImageSet:
     """`images` are those at the `positions` of `source` that have no damage."""
     kept = [position for position in positions if position not in damage]
     paths, files = source.paths, source.files
@@ -109,7 +104,7 @@ def image_set(source: Source, positions: range, images: np.ndarray, damage: Dama
     )
 
 
-def _row_layout(source: Source, format: ImageFormat | None) -> tuple[tuple[int, ...], type]:
+def _row_layout(source: Listing, format: ImageFormat | None) -> tuple[tuple[int, ...], type]:
     if len(source) and (format is None) != (source.embedding_width is not None):
         found, needed = ("images", "embeddings") if format is None else ("embeddings", "images")
         raise InputError(f"The data holds {found}, but this model takes {needed}. Give {needed}.")
@@ -118,14 +113,14 @@ def _row_layout(source: Source, format: ImageFormat | None) -> tuple[tuple[int, 
     return format.shape, np.uint8
 
 
-def _block_rows(source: Source, shape: tuple[int, ...]) -> int:
+def _block_rows(source: Listing, shape: tuple[int, ...]) -> int:
     """Enough to keep every thread busy, and few enough to keep memory flat."""
     share = len(source) // (4 * worker_count())
     return max(1, min(256, share, BLOCK_BYTES // max(1, math.prod(shape))))
 
 
 def _decode(
-    source: Source, format: ImageFormat | None, size: int
+    source: Listing, format: ImageFormat | None, size: int
 ) -> Iterator[tuple[np.ndarray, Damage]]:
     """Blocks in order, while threads work on a bounded number of the next ones."""
     shape, dtype = _row_layout(source, format)
@@ -141,7 +136,7 @@ def _decode(
 
 
 def _load_through_cache(
-    source: Source, format: ImageFormat, size: int
+    source: Listing, format: ImageFormat, size: int
 ) -> tuple[np.ndarray, Damage]:
     """The cache is one file, so it is whole or absent: pixels, JSON of the damage, its length."""
 
@@ -169,7 +164,7 @@ def _load_through_cache(
     path = cached_file(key, size, write)
     content = np.memmap(path, mode="r")
     damage = dict(json.loads(content[-8 - int.from_bytes(content[-8:].tobytes()) : -8].tobytes()))
-    retried = source.select(list(damage)).batches(format, 16)
+    retried = batches(source.select(list(damage)), format, 16)
     if not written and any(map(len, retried)):  # the fault was a passing one, as on a network disk
         path.unlink(missing_ok=True)
         return _load_through_cache(source, format, size)

@@ -1,1 +1,1 @@
-"""Metrics, reports and study tables."""
+"""Scored images and their metrics."""

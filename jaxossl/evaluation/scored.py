@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jaxossl.calibration.cutoff import Cutoff
+from jaxossl.calibration.share import Share
 from jaxossl.data import ImageSet
-from jaxossl.scores.cutoff import Cutoff
-from jaxossl.scores.share import Share
 
 
 @dataclass(frozen=True, kw_only=True)

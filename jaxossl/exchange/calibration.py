@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from jaxossl.calibration.cutoff import FEWEST_HELD_OUT, Cutoff, calibrated_cutoff
 from jaxossl.data import ImageFormat, ImageSet, Source, open_source
 from jaxossl.data.labels import class_numbers, has_class, natural_order
 from jaxossl.errors import InputError, some
 from jaxossl.exchange.code_bases import Layout
 from jaxossl.models.anchor_head import FarFromAnchors, NearestAnchors
 from jaxossl.models.network import Model
-from jaxossl.models.tiles import map_tiles
+from jaxossl.models.tiles import map_batches
 from jaxossl.predictor import Predictor
 from jaxossl.runs.models import UNCALIBRATED
-from jaxossl.scores.cutoff import FEWEST_HELD_OUT, Cutoff, calibrated_cutoff
 from jaxossl.scores.detectors import Softmax
-from jaxossl.scores.features import unit
+from jaxossl.vectors import unit
 
 log = logging.getLogger("jaxossl")
 LEFT_OUT = 2000  # so many anchors fix the cutoff to within a percent
@@ -66,7 +66,7 @@ def with_anchors(teacher: Predictor, labeled: Source) -> Predictor:
     if len(classes := classes_of(images)) < 2:
         raise InputError("--labeled has fewer than two classes. Give images of two or more.")
     rows = np.arange(len(images))
-    anchors = unit(map_tiles(_project, images.images.__getitem__, rows, teacher.model))
+    anchors = unit(map_batches(_project, images.images.__getitem__, rows, teacher.model))
     labels = class_numbers(np.asarray(images.labels), classes).astype(np.int32)
 
     left_out = rows[:: math.ceil(len(rows) / LEFT_OUT)]

@@ -9,6 +9,7 @@ import flax.linen as nn
 from jaxossl.errors import InputError, unknown_name
 from jaxossl.exchange.checkpoints import T2T_MATCHING
 from jaxossl.exchange.names import Renames, Weights
+from jaxossl.methods.t2t import Mismatch
 from jaxossl.models.anchor_head import FarFromAnchors
 from jaxossl.models.heads import Linear, Mlp
 from jaxossl.models.open_heads import KnownOutputs, Matching, OneVsAll
@@ -16,7 +17,7 @@ from jaxossl.models.pretrained import IMAGENET_MEAN, IMAGENET_STD
 from jaxossl.models.resnet import ResNet
 from jaxossl.models.wideresnet import WideResNet
 from jaxossl.scores.detectors import Softmax
-from jaxossl.scores.from_heads import Mismatch, NovelOutputs, OneVsAllRejection
+from jaxossl.scores.from_heads import NovelOutputs, OneVsAllRejection
 
 TEACHER = "wad-teacher"
 CIFAR10 = (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)

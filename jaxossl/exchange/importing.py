@@ -18,7 +18,7 @@ from jaxossl.exchange.checkpoints import Checkpoint, read_checkpoint
 from jaxossl.exchange.code_bases import TEACHER, CodeBase, Layout, code_base, layout_of, size_of
 from jaxossl.exchange.names import DISCARDED, from_torch
 from jaxossl.exchange.state_dict import WHITENING
-from jaxossl.methods import teacher
+from jaxossl.methods.wad import teacher
 from jaxossl.models import whitening
 from jaxossl.models.network import Model, Network
 from jaxossl.models.scaling import Standardise

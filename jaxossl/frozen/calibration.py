@@ -3,9 +3,9 @@
 import numpy as np
 import scipy.special
 
+from jaxossl.calibration.cutoff import Cutoff, calibrated_cutoff
+from jaxossl.calibration.pool_cutoff import SOURCE
 from jaxossl.frozen.learner import LEAST_ANCHORS
-from jaxossl.scores.cutoff import Cutoff, calibrated_cutoff
-from jaxossl.scores.pool_cutoff import SOURCE
 
 
 def clearly_worse(right: np.ndarray, right_before: np.ndarray) -> bool:

@@ -4,9 +4,9 @@ import numpy as np
 import scipy.linalg
 from jaxtyping import Float, Int
 
-from jaxossl.scores.features import unit
-from jaxossl.scores.frozen_score import Space
+from jaxossl.frozen.detector import Space
 from jaxossl.scores.graph import neighbour_weights
+from jaxossl.vectors import unit
 
 Features = Float[np.ndarray, "images width"]
 COPY_GAP = 0.02  # 1 − cosine

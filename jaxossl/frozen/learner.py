@@ -8,10 +8,10 @@ import scipy.special
 from jaxtyping import Bool, Int
 
 from jaxossl.frozen.classifier import Affine, regress, self_train
+from jaxossl.frozen.detector import VOTE_SHARPNESS, Points, Signs, answer_evidence
 from jaxossl.frozen.geometry import Features, fit_space
-from jaxossl.scores.features import unit
-from jaxossl.scores.frozen_score import VOTE_SHARPNESS, Points, Signs, answer_evidence
 from jaxossl.scores.graph import Graph
+from jaxossl.vectors import unit
 
 LEAST_ANCHORS = 30  # fewer make no neighbourhoods, and the pool is then only scored
 MOST_REFERENCES = 2000  # labeled images that the detector keeps

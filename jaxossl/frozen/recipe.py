@@ -10,18 +10,18 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from threadpoolctl import threadpool_limits
 
+from jaxossl.calibration.cutoff import HELD_OUT, Cutoff
+from jaxossl.calibration.share import Share, estimate_share
 from jaxossl.errors import InputError
 from jaxossl.frozen.calibration import choose_cutoff, clearly_worse, confidence_scale
 from jaxossl.frozen.classifier import Affine
+from jaxossl.frozen.detector import FrozenDetector
 from jaxossl.frozen.geometry import Features, distinct_rows
 from jaxossl.frozen.learner import LEAST_ANCHORS, MOST_REFERENCES, Learner
 from jaxossl.frozen.mixing import mix_signs
 from jaxossl.frozen.settings import FrozenSettings
 from jaxossl.models.heads import UnitLinear
-from jaxossl.scores.cutoff import HELD_OUT, Cutoff
-from jaxossl.scores.features import ANY_LENGTH, unit
-from jaxossl.scores.frozen_score import FrozenDetector
-from jaxossl.scores.share import Share, estimate_share
+from jaxossl.vectors import ANY_LENGTH, unit
 
 MANY_LABELS = 2000  # from here on there are three folds, to save time
 _TILE = 1024

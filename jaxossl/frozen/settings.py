@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from jaxossl.scores.cutoff import KEEP
+from jaxossl.calibration.cutoff import KEEP
 from jaxossl.settings import Positive, check_fields
 
 

@@ -1,8 +1,8 @@
 """One file a method, and what a new method is written with."""
 
-from jaxossl.methods.base import Method, Verdict
-from jaxossl.methods.rounds import Round, Task
-from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
+from jaxossl.training.method import Method, Verdict
+from jaxossl.training.rounds import Memory, Round, Task
+from jaxossl.training.stage import Batch, Net, Stage, Stream, Terms
 
 __all__ = [
     "Batch",

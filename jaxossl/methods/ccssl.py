@@ -11,12 +11,12 @@ import jax.numpy as jnp
 
 from jaxossl import augment
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.base import Method
-from jaxossl.methods.contrastive import two_view_loss
-from jaxossl.methods.rounds import Task
-from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
+from jaxossl.methods.shared.contrastive import two_view_loss
 from jaxossl.models.heads import Linear, Mlp
 from jaxossl.settings import Fraction, Positive
+from jaxossl.training.method import Method
+from jaxossl.training.rounds import Memory, Task
+from jaxossl.training.stage import Batch, Net, Stage, Stream, Terms
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,13 +12,18 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.base import Method
-from jaxossl.methods.look_ahead import first_meta_state, meta_gradient, meta_network, meta_step
-from jaxossl.methods.noisy_input import noisy_scaling, small_shift
-from jaxossl.methods.rounds import Task
-from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
+from jaxossl.methods.shared.look_ahead import (
+    first_meta_state,
+    meta_gradient,
+    meta_network,
+    meta_step,
+)
+from jaxossl.methods.shared.noisy_input import noisy_scaling, small_shift
 from jaxossl.models.heads import Linear
 from jaxossl.models.network import Variables
+from jaxossl.training.method import Method
+from jaxossl.training.rounds import Memory, Task
+from jaxossl.training.stage import Batch, Net, Stage, Stream, Terms
 
 PASSES = "trial first", "trial second", "first", "second"  # each has views of its own
 

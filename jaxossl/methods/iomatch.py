@@ -13,13 +13,13 @@ import numpy as np
 
 from jaxossl import augment
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.base import Method, Verdict
-from jaxossl.methods.rounds import Round, Task
-from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
 from jaxossl.models.heads import Linear, Mlp
 from jaxossl.models.open_heads import OneVsAll
 from jaxossl.scores.from_heads import NovelOutputs
 from jaxossl.settings import Fraction
+from jaxossl.training.method import Method, Verdict
+from jaxossl.training.rounds import Memory, Round, Task
+from jaxossl.training.stage import Batch, Net, Stage, Stream, Terms
 
 WARM_UP = 1 / 256  # of the run, before the open-set head trains
 ALIGNED_BATCHES = 128

@@ -6,23 +6,26 @@ surest of them count as labeled. The rest get soft labels, and BatchNorm layers 
 
 from dataclasses import dataclass, replace
 
+import flax.struct
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array, Float
 from scipy.special import log_softmax, softmax
 
 from jaxossl import augment
 from jaxossl.frozen.classifier import regress
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.base import Method, Verdict
-from jaxossl.methods.contrastive import PRETRAINING_STEPS, pretraining_stage
-from jaxossl.methods.promotion import promote
-from jaxossl.methods.rounds import Round, Task
-from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
+from jaxossl.methods.shared.contrastive import PRETRAINING_STEPS, pretraining_stage
+from jaxossl.methods.shared.promotion import promote
 from jaxossl.models.heads import Linear
-from jaxossl.models.network import Variables
-from jaxossl.scores.features import cosines
-from jaxossl.scores.prototypes import PrototypeDistance
+from jaxossl.models.network import Model, Outputs, Variables
+from jaxossl.scores.detectors import Scores
 from jaxossl.settings import Fraction, Positive
+from jaxossl.storage import storable
+from jaxossl.training.method import Method, Verdict
+from jaxossl.training.rounds import Memory, Round, Task
+from jaxossl.training.stage import Batch, Net, Stage, Stream, Terms
+from jaxossl.vectors import cosines
 
 STEPS = 50_000
 PENALTY = 1e-4  # of the logistic regression that chooses which images count as labeled
@@ -116,3 +119,15 @@ def _add_auxiliary_batch_norm(variables: Variables, run: Round) -> Variables:
         path: x for path, x in flatten_dict(variables["params"]).items() if path[:-1] in layers
     }
     return {**variables, "params": {**variables["params"], "auxiliary": unflatten_dict(copies)}}
+
+
+@storable
+@flax.struct.dataclass
+class PrototypeDistance:
+    """Minus the greatest cosine between the `encoder`'s projection and a prototype."""
+
+    encoder: Model
+    prototypes: Float[Array, "classes width"]
+
+    def __call__(self, model: Model, images: Array, outputs: Outputs) -> Scores:
+        return -cosines(self.encoder(images)["projection"], self.prototypes).max(axis=-1)

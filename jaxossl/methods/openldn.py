@@ -16,18 +16,23 @@ from scipy.special import log_softmax
 
 from jaxossl import augment
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.base import Method, Verdict
-from jaxossl.methods.look_ahead import first_meta_state, meta_gradient, meta_network, meta_step
-from jaxossl.methods.promotion import promote
-from jaxossl.methods.rounds import Round, Task
-from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
+from jaxossl.methods.shared.look_ahead import (
+    first_meta_state,
+    meta_gradient,
+    meta_network,
+    meta_step,
+)
+from jaxossl.methods.shared.promotion import promote
 from jaxossl.methods.uda import Uda
 from jaxossl.models.heads import Linear
 from jaxossl.models.network import Variables
 from jaxossl.models.open_heads import KnownOutputs
-from jaxossl.scores.features import unit
 from jaxossl.scores.from_heads import NovelOutputs
 from jaxossl.settings import Fraction
+from jaxossl.training.method import Method, Verdict
+from jaxossl.training.rounds import Memory, Round, Task
+from jaxossl.training.stage import Batch, Net, Stage, Stream, Terms
+from jaxossl.vectors import unit
 
 DISCOVERY_STEPS = 12_500  # 50 epochs of CIFAR
 

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 
 from jaxossl import augment
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.base import Method, Verdict
-from jaxossl.methods.rounds import Round, Task
-from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
 from jaxossl.models.heads import Linear
 from jaxossl.models.open_heads import OneVsAll
 from jaxossl.scores.from_heads import OneVsAllRejection
 from jaxossl.settings import Fraction
+from jaxossl.training.method import Method, Verdict
+from jaxossl.training.rounds import Memory, Round, Task
+from jaxossl.training.stage import Batch, Net, Stage, Stream, Terms
 
 WARM_UP = 10 / 512  # of the authors' 512 epochs
 

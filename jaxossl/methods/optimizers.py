@@ -11,10 +11,9 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxossl import runtime
+from jaxossl.training.stage import Optimizer
 
 Schedule = Callable[[Array], Any]
-# It takes the stage's steps as a traced value, so runs of any length share one compiled step.
-Optimizer = Callable[[Array], optax.GradientTransformation]
 HEAD_RATE = 2e-3  # of new heads on a pretrained backbone
 SMALL_MATRIX = (1152, 128)  # a 3×3 kernel of 128 channels
 

@@ -14,13 +14,13 @@ from scipy.special import softmax
 
 from jaxossl import augment
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.base import Method, Verdict
-from jaxossl.methods.contrastive import PRETRAINING_STEPS, pretraining_stage
-from jaxossl.methods.rounds import Round, Task
-from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
+from jaxossl.methods.shared.contrastive import PRETRAINING_STEPS, pretraining_stage
 from jaxossl.models.open_heads import CosineLogits, KnownOutputs
-from jaxossl.scores.features import unit
 from jaxossl.scores.from_heads import NovelOutputs
+from jaxossl.training.method import Method, Verdict
+from jaxossl.training.rounds import Memory, Round, Task
+from jaxossl.training.stage import Batch, Net, Stage, Stream, Terms
+from jaxossl.vectors import unit
 
 SCALE, LARGEST_MARGIN = 10.0, 0.5
 STEPS = 19_400  # 200 epochs of CIFAR

@@ -10,11 +10,10 @@ import numpy as np
 
 from jaxossl import augment
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.base import Method
-from jaxossl.methods.rounds import Task
-from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
-from jaxossl.methods.views import light_and_heavy
 from jaxossl.models.heads import Linear
+from jaxossl.training.method import Method
+from jaxossl.training.rounds import Memory, Task
+from jaxossl.training.stage import Batch, Net, Stage, Stream, Terms
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +32,7 @@ class Supervised(Method):
         return 0 * counts
 
     def stages(self, task: Task) -> list[Stage]:
-        light, heavy = light_and_heavy(task) if self.strong_views else (augment.weak, augment.weak)
+        light, heavy = task.light_and_heavy if self.strong_views else (augment.weak, augment.weak)
         half = (self.batch_size + 1) // 2
         return [
             Stage(

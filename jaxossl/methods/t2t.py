@@ -6,6 +6,7 @@ class, and UDA then trains on the pool images that fit their predicted class.
 
 from dataclasses import dataclass, replace
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 import optax
@@ -13,16 +14,17 @@ from jaxtyping import Array
 from scipy.special import expit
 
 from jaxossl import augment
+from jaxossl.calibration.otsu import otsu
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.base import Method, Verdict
-from jaxossl.methods.rounds import Round, Task
-from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
 from jaxossl.models.heads import Linear
-from jaxossl.models.network import Outputs
+from jaxossl.models.network import Model, Outputs
 from jaxossl.models.open_heads import Matching
-from jaxossl.scores.from_heads import Mismatch
-from jaxossl.scores.otsu import otsu
+from jaxossl.scores.detectors import Scores
 from jaxossl.settings import Fraction, Positive
+from jaxossl.storage import storable
+from jaxossl.training.method import Method, Verdict
+from jaxossl.training.rounds import Memory, Round, Task
+from jaxossl.training.stage import Batch, Net, Stage, Stream, Terms
 
 RAMP = 0.2  # of the second stage
 
@@ -149,3 +151,12 @@ def _match(net: Net, outputs: Outputs, asked: list[Array]) -> Array:
         "batch_stats": {**statistics, "match": moved["batch_stats"]},
     }
     return log_odds
+
+
+@storable
+@flax.struct.dataclass
+class Mismatch:
+    """The log-odds, by the head "match", that the image does not match its predicted class."""
+
+    def __call__(self, model: Model, images: Array, outputs: Outputs) -> Scores:
+        return -outputs["match"]

@@ -12,11 +12,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.base import Method
-from jaxossl.methods.noisy_input import noisy_scaling, small_shift
-from jaxossl.methods.rounds import Round, Task
-from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
+from jaxossl.methods.shared.noisy_input import noisy_scaling, small_shift
 from jaxossl.models.heads import Linear
+from jaxossl.training.method import Method
+from jaxossl.training.rounds import Memory, Round, Task
+from jaxossl.training.stage import Batch, Net, Stage, Stream, Terms
 
 START, RAMP = 0.2, 0.4  # shares of the run
 FIRST_THRESHOLD = 0.9  # until a validation image has been seen

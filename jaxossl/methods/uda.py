@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from jaxossl import augment
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.base import Method
-from jaxossl.methods.rounds import Task
-from jaxossl.methods.stage import Batch, Memory, Net, Stage, Stream, Terms
 from jaxossl.models.heads import Linear
 from jaxossl.settings import Fraction, Positive
+from jaxossl.training.method import Method
+from jaxossl.training.rounds import Memory, Task
+from jaxossl.training.stage import Batch, Net, Stage, Stream, Terms
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxossl.models.network import Model, Outputs
-from jaxossl.scores.features import cosines
 from jaxossl.storage import storable
+from jaxossl.vectors import cosines
 
 
 @storable

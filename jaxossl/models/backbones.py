@@ -5,12 +5,12 @@ from pathlib import Path
 
 import flax.linen as nn
 
-from jaxossl import catalog
 from jaxossl.errors import InputError, unknown_name
 from jaxossl.models.pretrained import DEFAULT_BACKBONE
 from jaxossl.models.resnet import ResNet
 from jaxossl.models.small import SmallNet, TwoLayerCnn
 from jaxossl.models.wideresnet import WideResNet
+from jaxossl.user_code import from_file
 
 NAMED = {
     "small": SmallNet(),
@@ -30,7 +30,7 @@ def is_pretrained(name: str) -> bool:
 def build_backbone(name: str) -> nn.Module:
     """An untrained backbone: `small`, `small-64`, `wrn-28-2`, `wrn-28-2-a`, `my_file.py:MyNet`."""
     if ".py:" in name:
-        return catalog.from_file(name, nn.Module, "flax.linen.Module")()
+        return from_file(name, nn.Module, "flax.linen.Module")()
     if wide := _WIDE.fullmatch(name.lower()):
         depth, width, variant = int(wide[1]), int(wide[2]), (wide[3] or "d").upper()
         if depth < 10 or depth % 6 != 4:

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxossl.models.network import Network, Outputs
-from jaxossl.scores.features import ANY_LENGTH, unit
 from jaxossl.storage import storable
+from jaxossl.vectors import ANY_LENGTH, unit
 
 glorot = nn.initializers.variance_scaling(1.0, "fan_avg", "normal")
 

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, Int
 from jaxossl.models.heads import glorot
 from jaxossl.models.network import Outputs
 from jaxossl.models.normalisation import batch_norm
-from jaxossl.scores.features import cosines
 from jaxossl.storage import storable
+from jaxossl.vectors import cosines
 
 
 @storable

@@ -24,7 +24,7 @@ def to_float(images: Any) -> Array:
     return images / np.float32(255) if images.dtype == jnp.uint8 else images
 
 
-def tile_size(shape: tuple[int, ...], passes: int, devices: int) -> int:
+def images_per_batch(shape: tuple[int, ...], passes: int, devices: int) -> int:
     """On a CPU, few enough images for their maps to stay in cache."""
     pixels = 2**17 if runtime.on_cpu() else 2**21 * devices
     views = min(pixels // math.prod(shape[:-1]), 256 if runtime.on_cpu() else 4096)
@@ -45,7 +45,7 @@ def _compiled(
 
 
 @memory.explained()
-def map_tiles(
+def map_batches(
     function: Callable[..., Any],
     take: Take,
     rows: np.ndarray,
@@ -65,7 +65,9 @@ def map_tiles(
     Every host that has a device in `mesh`, by default all, must make the same call.
     """
     mesh = mesh or runtime.mesh()
-    size = FEW if len(rows) <= FEW else tile_size(take(rows[:1]).shape[1:], passes, mesh.size)
+    size = (
+        FEW if len(rows) <= FEW else images_per_batch(take(rows[:1]).shape[1:], passes, mesh.size)
+    )
     run, arguments = _compiled(function, jit, mesh, exact), runtime.replicate(arguments, mesh)
 
     def inputs(number: int, size: int) -> tuple[Any, ...]:

@@ -7,6 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxossl import runtime
+from jaxossl.calibration.cutoff import FEWEST_HELD_OUT, Cutoff, calibrated_cutoff
+from jaxossl.calibration.pool_cutoff import pool_cutoff
+from jaxossl.calibration.share import estimate_share
 from jaxossl.evaluation.metrics import measure
 from jaxossl.evaluation.scored import Comparison, Scored
 from jaxossl.methods import Method, Task
@@ -17,10 +20,7 @@ from jaxossl.models.portable import check_storable
 from jaxossl.predictor import Predictor
 from jaxossl.runs import plan as planning
 from jaxossl.runs.inputs import Inputs, Outcome
-from jaxossl.scores.cutoff import FEWEST_HELD_OUT, Cutoff, calibrated_cutoff
 from jaxossl.scores.detectors import Detector, Softmax
-from jaxossl.scores.pool_cutoff import pool_cutoff
-from jaxossl.scores.share import estimate_share
 from jaxossl.training.schedule import steps_for_images
 from jaxossl.training.table import image_table
 from jaxossl.training.trainer import Trainer

@@ -12,9 +12,9 @@ import jax
 from jaxossl import hosts, memory, runtime, storage
 from jaxossl.data import Split, protocol_split, save_split, user_split
 from jaxossl.errors import InputError
-from jaxossl.evaluation.results import write_results
-from jaxossl.evaluation.stored import METRICS, read_json
 from jaxossl.predictor import Predictor
+from jaxossl.review.results import write_results
+from jaxossl.review.stored import METRICS, read_json
 from jaxossl.runs import folder as run_folder
 from jaxossl.runs import plan as planning
 from jaxossl.runs.config import Config

@@ -1,10 +1,10 @@
 """Unknown scores and cutoffs, as plain functions over logits or over any callable."""
 
+from jaxossl.calibration.cutoff import calibrated_cutoff
+from jaxossl.calibration.otsu import otsu
+from jaxossl.calibration.share import estimate_share
 from jaxossl.scores.confidence import doubt, energy, margin, top_probability
-from jaxossl.scores.cutoff import calibrated_cutoff
-from jaxossl.scores.otsu import otsu
 from jaxossl.scores.perturbation import confidence_variance, fixed_views, instability, mean_margin
-from jaxossl.scores.share import estimate_share
 
 __all__ = [
     "calibrated_cutoff",

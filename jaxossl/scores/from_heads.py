@@ -28,12 +28,3 @@ class NovelOutputs:
     def __call__(self, model: Model, images: Array, outputs: Outputs) -> Scores:
         known, novel = jnp.split(outputs["open"], [outputs["logits"].shape[-1]], axis=-1)
         return jax.nn.logsumexp(novel, axis=-1) - jax.nn.logsumexp(known, axis=-1)
-
-
-@storable
-@flax.struct.dataclass
-class Mismatch:
-    """The log-odds, by the head "match", that the image does not match its predicted class."""
-
-    def __call__(self, model: Model, images: Array, outputs: Outputs) -> Scores:
-        return -outputs["match"]

@@ -12,7 +12,7 @@ import scipy.linalg
 import scipy.sparse
 from jaxtyping import Float, Int
 
-from jaxossl.scores.features import unit
+from jaxossl.vectors import unit
 
 NEIGHBOURS, SHARPNESS, DIFFUSION = 10, 10.0, 0.8
 _TILE = 1024

@@ -8,8 +8,8 @@ import filelock
 
 from jaxossl import settings
 from jaxossl.errors import InputError
-from jaxossl.evaluation.stored import read_json, write_json
 from jaxossl.paths import refuse_foreign
+from jaxossl.review.stored import read_json, write_json
 from jaxossl.runs.record import FORMAT, check_format
 from jaxossl.settings import Count
 

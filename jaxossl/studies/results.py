@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from jaxossl.errors import InputError, some
-from jaxossl.evaluation.stored import METRICS, read_json
+from jaxossl.review.stored import METRICS, read_json
 from jaxossl.runs.record import CONFIG, RECORD, read_record
 from jaxossl.studies.manifest import Entry, read_manifest
 

@@ -8,8 +8,8 @@ import jax
 
 from jaxossl import hosts
 from jaxossl.errors import InputError, RunError, cause
-from jaxossl.evaluation.stored import METRICS
 from jaxossl.paths import refuse_foreign
+from jaxossl.review.stored import METRICS
 from jaxossl.runs import folder as run_folder
 from jaxossl.runs import pipeline
 from jaxossl.runs import plan as planning

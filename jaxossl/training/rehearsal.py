@@ -10,9 +10,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxossl import runtime
-from jaxossl.methods.rounds import Task
-from jaxossl.methods.stage import Stage
 from jaxossl.training import schedule
+from jaxossl.training.rounds import Task
+from jaxossl.training.stage import Stage
 from jaxossl.training.step import State
 from jaxossl.training.table import Sampler
 from jaxossl.training.trainer import Trainer

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxossl.errors import InputError
-from jaxossl.methods.stage import Stage
+from jaxossl.training.stage import Stage
 
 # A scanned image costs about a third of a trained one, so scanning takes a seventh of the time.
 SCANNED_PER_TRAINED = 0.5

@@ -12,9 +12,10 @@ from flax.traverse_util import path_aware_map
 from jaxtyping import Array
 
 from jaxossl import runtime
-from jaxossl.methods.stage import Batch, Memory, Net, Stage, Terms
 from jaxossl.models.network import Model, Network, Variables, jit_for
 from jaxossl.models.tiles import to_float
+from jaxossl.training.rounds import Memory
+from jaxossl.training.stage import Batch, Net, Stage, Terms
 
 PerStream = tuple[Any, ...]  # one array for each of the stage's streams
 Views = dict[str, Array]

@@ -5,8 +5,9 @@ import numpy as np
 
 from jaxossl import runtime
 from jaxossl.memory import TABLE_SHARE, device_bytes
-from jaxossl.methods.stage import Memory, Stream
 from jaxossl.models.tiles import Take
+from jaxossl.training.rounds import Memory
+from jaxossl.training.stage import Stream
 
 
 def image_table(labeled: np.ndarray, pool: np.ndarray, on_device: bool | None = None) -> Take:

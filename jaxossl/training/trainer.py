@@ -16,13 +16,13 @@ import numpy as np
 
 from jaxossl import hosts, runtime
 from jaxossl.errors import RunError
-from jaxossl.methods.rounds import Round, Task
-from jaxossl.methods.stage import Memory, Stage, Terms
 from jaxossl.models.network import Model
 from jaxossl.training import schedule
 from jaxossl.training.checkpoints import CHECKPOINTS, Checkpoints
 from jaxossl.training.history import History, Tally
 from jaxossl.training.progress import Meter
+from jaxossl.training.rounds import Memory, Round, Task
+from jaxossl.training.stage import Stage, Terms
 from jaxossl.training.step import Chunk, Learner, State, compile_chunk
 from jaxossl.training.stopping import StoppedError, stop_requests
 from jaxossl.training.table import Sampler

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxossl.methods.rounds import Task
-from jaxossl.methods.stage import Stage
 from jaxossl.models.network import Model, Network, Variables
+from jaxossl.training.rounds import Task
+from jaxossl.training.stage import Stage
 
 SCALING_SAMPLE_BYTES = 160 * 2**20  # 50,000 images of 32×32×3
 

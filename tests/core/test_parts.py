@@ -17,7 +17,7 @@ from jaxossl import InputError, storage
 from jaxossl.augment.symmetry import may_mirror, use_of_turns
 from jaxossl.methods import Stream, optimizers
 from jaxossl.models.backbones import build_backbone
-from jaxossl.models.tiles import map_tiles
+from jaxossl.models.tiles import map_batches
 from jaxossl.training.schedule import stage_steps, steps_for_images
 from jaxossl.training.table import Sampler
 
@@ -145,6 +145,6 @@ def test_a_tile_shrinks_with_the_passes_that_each_image_takes(passes, size):
         return images[:, 0, 0, 0], jnp.full(len(images), len(images))
 
     images, rows = np.ones((150, 32, 32, 1), np.float32).cumsum(0), np.arange(150)
-    pixels, sizes = map_tiles(first_pixel_and_size, images.__getitem__, rows, passes=passes)
+    pixels, sizes = map_batches(first_pixel_and_size, images.__getitem__, rows, passes=passes)
     np.testing.assert_array_equal(pixels, rows + 1)
     assert set(sizes) == {size}

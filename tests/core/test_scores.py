@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxossl import augment, scores
-from jaxossl.scores.pool_cutoff import pool_cutoff, two_modes
+from jaxossl.calibration.pool_cutoff import pool_cutoff, two_modes
 
 RNG = np.random.default_rng(0)
 WEIGHTS = RNG.normal(size=(8 * 8 * 3, 5)).astype(np.float32)

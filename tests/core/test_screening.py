@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from jaxossl.scores.screening import screen
-from jaxossl.scores.signs import SieveSigns
+from jaxossl.methods.sieve.detector import SieveSigns
+from jaxossl.methods.sieve.screening import screen
 
 KNOWN, WIDTH = 4, 24
 CENTRES = 5 * np.linalg.qr(np.random.default_rng(0).normal(size=(WIDTH, 8)))[0].T

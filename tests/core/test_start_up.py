@@ -9,7 +9,7 @@ import pytest
 
 import jaxossl
 from jaxossl import storage
-from jaxossl.evaluation.results import write_results
+from jaxossl.review.results import write_results
 from jaxossl.runs.folder import write_record
 from tests.evaluation.made import findings
 from tests.helpers import imported_by, open_set
@@ -25,7 +25,7 @@ def test_stored_results_are_read_without_jax(command, tmp_path):
     write_record(tmp_path, {})
     write_results(tmp_path, findings())
     modules = imported_by(command, tmp_path)
-    assert f"jaxossl.evaluation.{command}" in modules and "jax" not in modules
+    assert f"jaxossl.review.{command}" in modules and "jax" not in modules
 
 
 def python(code):
@@ -45,7 +45,7 @@ def test_predicting_imports_nothing_that_only_learning_needs(tmp_path):
         f"import sys, jaxossl, numpy; jaxossl.predict({str(tmp_path)!r}, numpy.ones((1, 64)));"
         "print(*sys.modules)"
     )
-    assert "jaxossl.scores.frozen_score" in modules
+    assert "jaxossl.frozen.detector" in modules
     assert not {"scipy.linalg", "sklearn", "optax", "orbax", "torch"} & set(modules)
 
 

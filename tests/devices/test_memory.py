@@ -16,9 +16,9 @@ from jaxossl import memory, theory
 from jaxossl.data import open_source
 from jaxossl.errors import RunError
 from jaxossl.frozen import embed_source
+from jaxossl.methods.paf.detector import Instability
 from jaxossl.models.pretrained import load_pretrained
-from jaxossl.models.tiles import map_tiles
-from jaxossl.scores.paf_score import Instability
+from jaxossl.models.tiles import map_batches
 from jaxossl.training import trainer
 from jaxossl.training.rehearsal import Rehearsal
 from tests.faults.toy import BACKBONE, METHOD, assert_close
@@ -180,4 +180,4 @@ def test_other_errors_of_the_device_pass_unchanged():
         raise jax.errors.JaxRuntimeError("INTERNAL: something else")
 
     with pytest.raises(jax.errors.JaxRuntimeError, match="something else"):
-        map_tiles(broken, IMAGES.__getitem__, np.arange(3))
+        map_batches(broken, IMAGES.__getitem__, np.arange(3))

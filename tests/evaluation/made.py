@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 
+from jaxossl.calibration.cutoff import Cutoff
+from jaxossl.calibration.share import Share
 from jaxossl.data import ImageSet
 from jaxossl.evaluation.scored import Comparison, Findings, Scored
-from jaxossl.scores.cutoff import Cutoff
-from jaxossl.scores.share import Share
 
 CLASSES = ("cat", "dog", "fox")
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from jaxossl.evaluation.results import write_results
+from jaxossl.review.results import write_results
 from tests.evaluation import made
 
 pytestmark = pytest.mark.slow

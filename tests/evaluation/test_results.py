@@ -11,14 +11,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from jaxossl.calibration.cutoff import Cutoff
 from jaxossl.data import read_table
 from jaxossl.errors import InputError
-from jaxossl.evaluation import charts, results
 from jaxossl.evaluation.metrics import MEASURES
-from jaxossl.evaluation.report import pool_verdict, write_report
-from jaxossl.evaluation.results import write_results
-from jaxossl.evaluation.summary import evaluation_summary, summary
-from jaxossl.scores.cutoff import Cutoff
+from jaxossl.review import charts, results
+from jaxossl.review.report import pool_verdict, write_report
+from jaxossl.review.results import write_results
+from jaxossl.review.summary import evaluation_summary, summary
 from tests.evaluation import made
 
 NOTHING = {"test": None, "share": None, "comparison": None, "held_out_accuracy": None}

@@ -6,11 +6,11 @@ import pytest
 from PIL import Image
 
 from jaxossl.data import ImageSet
-from jaxossl.evaluation import likeness
-from jaxossl.evaluation.candidates import find_candidates
-from jaxossl.evaluation.copies import duplicates
-from jaxossl.evaluation.mislabeled import suspects
-from jaxossl.evaluation.pictures import picture
+from jaxossl.review import likeness
+from jaxossl.review.candidates import find_candidates
+from jaxossl.review.copies import duplicates
+from jaxossl.review.mislabeled import suspects
+from jaxossl.review.pictures import picture
 from tests.evaluation import made
 
 

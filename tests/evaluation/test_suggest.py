@@ -7,8 +7,8 @@ from PIL import Image
 
 from jaxossl.data import read_table, user_split, write_table
 from jaxossl.errors import InputError
-from jaxossl.evaluation.results import write_results
-from jaxossl.evaluation.suggest import suggest
+from jaxossl.review.results import write_results
+from jaxossl.review.suggest import suggest
 from tests.evaluation import made
 
 KINDS = np.arange(100) % 5  # of the pool that `made.findings` has

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from jaxossl.calibration.cutoff import Cutoff
 from jaxossl.data import ImageFormat
 from jaxossl.models.heads import Linear
 from jaxossl.models.network import Model, Network
@@ -10,7 +11,6 @@ from jaxossl.models.scaling import Standardise
 from jaxossl.predictor import Predictor
 from jaxossl.runs.folder import write_record
 from jaxossl.runs.models import save_predictor
-from jaxossl.scores.cutoff import Cutoff
 from jaxossl.scores.detectors import Softmax
 
 CLASSES = ("cat", "dog", "émeu")

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxossl.methods.base import Verdict
 from jaxossl.methods.supervised import Supervised
+from jaxossl.training.method import Verdict
 
 
 class Dropped(nn.Module):

@@ -8,8 +8,8 @@ import pytest
 
 import jaxossl
 from jaxossl.errors import InputError
+from jaxossl.methods.paf.detector import Instability
 from jaxossl.models.portable import Program
-from jaxossl.scores.paf_score import Instability
 from tests import helpers
 from tests.exchange import made, own_code
 

@@ -10,12 +10,12 @@ import pytest
 from PIL import Image
 
 import jaxossl
+from jaxossl.calibration.cutoff import Cutoff
 from jaxossl.data import ImageFormat
 from jaxossl.errors import InputError
 from jaxossl.exchange.export import export
+from jaxossl.methods.paf.detector import Instability
 from jaxossl.models.small import SmallNet
-from jaxossl.scores.cutoff import Cutoff
-from jaxossl.scores.paf_score import Instability
 from tests import helpers
 from tests.exchange import made, own_code
 from tests.pretrained import tiny

@@ -4,9 +4,9 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxossl.scores.cutoff import calibrated_cutoff
+from jaxossl.calibration.cutoff import calibrated_cutoff
+from jaxossl.calibration.share import Share, estimate_share
 from jaxossl.scores.graph import Graph, graph_scores
-from jaxossl.scores.share import Share, estimate_share
 
 
 @pytest.mark.parametrize(("count", "expected"), [(9, 0.9), (19, 0.95), (60, 0.95)])

@@ -14,7 +14,7 @@ from jaxossl.errors import InputError
 from jaxossl.frozen import FrozenSettings, fit_frozen
 from jaxossl.frozen.classifier import regress
 from jaxossl.frozen.geometry import distinct_rows
-from jaxossl.scores.features import unit
+from jaxossl.vectors import unit
 
 WIDTH = 24
 

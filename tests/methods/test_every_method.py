@@ -15,7 +15,7 @@ from jaxossl import catalog, runtime, storage
 from jaxossl.methods import Task
 from jaxossl.models.layers import Conv
 from jaxossl.models.normalisation import batch_norm
-from jaxossl.models.tiles import map_tiles
+from jaxossl.models.tiles import map_batches
 from jaxossl.predictor import infer
 from jaxossl.training import trainer as training
 from jaxossl.training.step import compile_chunk
@@ -93,7 +93,7 @@ class Runs:
 
 def predict(model, detector, images=None):
     images = shapes(TEST_TRUTH, seed=1) if images is None else images
-    return map_tiles(_infer, images.__getitem__, np.arange(len(images)), model, detector)
+    return map_batches(_infer, images.__getitem__, np.arange(len(images)), model, detector)
 
 
 def _infer(images, tile, model, detector):

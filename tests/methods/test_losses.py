@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 from jaxossl import catalog
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.look_ahead import first_meta_state, meta_step
+from jaxossl.methods.shared.look_ahead import first_meta_state, meta_step
 from jaxossl.models.network import Model
 from tests.methods import oracles, toy
 

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxossl import augment, catalog
 from jaxossl.methods.orca import early_layers
-from jaxossl.methods.promotion import promote
+from jaxossl.methods.shared.promotion import promote
 from jaxossl.models.backbones import build_backbone
 from jaxossl.scores import fixed_views, otsu
 from tests.methods import toy

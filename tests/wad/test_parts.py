@@ -11,10 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxossl.augment import glyphs
-from jaxossl.methods import Batch, optimizers, teacher, wad
-from jaxossl.methods.contrastive import simclr_stage, two_view_loss
+from jaxossl.methods import Batch, optimizers
+from jaxossl.methods.shared.contrastive import simclr_stage, two_view_loss
+from jaxossl.methods.wad import method as wad
+from jaxossl.methods.wad import teacher
+from jaxossl.methods.wad.anchors import search
 from jaxossl.models.whitening import NoisyStandardise, Whiten
-from jaxossl.scores.anchors import search
 
 
 def cosine(a, b):

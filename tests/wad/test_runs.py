@@ -10,8 +10,9 @@ import pytest
 import jaxossl
 from jaxossl import runtime, storage
 from jaxossl.errors import InputError
-from jaxossl.methods import Task, teacher
-from jaxossl.methods.wad import PROMOTIONS, Wad
+from jaxossl.methods import Task
+from jaxossl.methods.wad import Wad, teacher
+from jaxossl.methods.wad.method import PROMOTIONS
 from jaxossl.models.backbones import build_backbone
 from jaxossl.models.network import Model, Network
 from jaxossl.runs import plan

@@ -1,0 +1,46 @@
+"""The light and heavy views that suit a data set, for the methods that choose their own."""
+
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxossl.augment.base import View
+from jaxossl.augment.colour import colour_jitter
+from jaxossl.augment.geometry import affine, turn, weak
+from jaxossl.augment.randaugment import cutout, strong
+from jaxossl.augment.symmetry import Turns
+
+_strong = partial(strong, policy="sieve")
+
+
+def light_and_heavy(mirror: bool, turns: Turns) -> tuple[View, View]:
+    """Images that cannot be mirrored are mostly glyphs, which RandAugment's shifts cut apart."""
+    light, heavy = (weak, _strong) if mirror else (affine, _distort)
+    return (_any_way_up(light), _any_way_up(heavy)) if turns == "augment" else (light, heavy)
+
+
+@cache  # a view is a static argument, so a new function would compile again
+def _any_way_up(view: View) -> View:
+    def turned(key: Array, images: Array, *, mirror: bool) -> Array:
+        rotation, rest = jax.random.split(key)
+        turns = jax.random.randint(rotation, (len(images),), 0, 4)
+        return turn(view(rest, images, mirror=mirror), turns)
+
+    return turned
+
+
+def _distort(key: Array, images: Array, *, mirror: bool) -> Array:
+    colour, warp, cut = jax.random.split(key, 3)
+    images = colour_jitter(colour, images, mirror=mirror)
+    images = affine(warp, images, mirror=mirror, strength=2.0)
+    return cutout(cut, images, mirror=mirror, size=0.25)
+
+
+def half_and_half(first: View, second: View) -> View:
+    def view(key: Array, images: Array, *, mirror: bool) -> Array:
+        parts = zip((first, second), jax.random.split(key), jnp.array_split(images, 2), strict=True)
+        return jnp.concatenate([view(key, half, mirror=mirror) for view, key, half in parts])
+
+    return view

@@ -1,0 +1,1 @@
+"""From scores to decisions: the cutoff for unknown images, and the pool's unknown share."""

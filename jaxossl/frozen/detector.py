@@ -1,0 +1,113 @@
+"""The unknown score on frozen features. The same code runs in NumPy, to fit it, and in JAX."""
+
+from typing import Any
+
+import flax.struct
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxossl.models.network import Outputs
+from jaxossl.storage import storable
+from jaxossl.vectors import ANY_LENGTH, X, unit
+
+# A kernel is exp(sharpness·(cosine − 1)).
+VOTE_SHARPNESS, DENSITY_SHARPNESS, ANSWER_SHARPNESS = 2.0, 5.0, 15.0
+SAME_IMAGE_GAP = 0.01  # 1 − cosine, within which an anchor fades out as the query itself
+Points = Float[np.ndarray, "points short"]
+
+
+@storable
+@flax.struct.dataclass
+class Space:
+    """Maps unit-length features to short unit vectors, whose cosine says how alike images are."""
+
+    mean: Float[np.ndarray, " width"]
+    projection: Float[np.ndarray, "width short"]
+
+    def __call__(self, features: X) -> X:
+        return unit((features - self.mean) @ self.projection)
+
+
+@storable
+@flax.struct.dataclass
+class Signs:
+    """Five signs that an image is unknown, each higher for unknown ones.
+
+    - crowding: the log of the pool's density over that of the labeled images.
+    - vote: minus the kernel ridge regression of how known the anchors look.
+    - prototype: minus the cosine to the closest class's labeled mean, in the short space.
+    - class mean: the same with the self-trained means, on the whole features.
+    - nearest: minus the cosine to the nearest labeled image, on the whole features.
+
+    Attributes:
+        votes: The regression's coefficients.
+        own_votes: What each anchor adds to the regression at its own place.
+        labeled_weights: They mix the classes about as the pool does, so that a class that is
+            common there does not look crowded.
+    """
+
+    space: Space
+    anchors: Points
+    votes: Float[np.ndarray, " anchors"]
+    own_votes: Float[np.ndarray, " anchors"]
+    labeled: Points
+    labeled_weights: Float[np.ndarray, " labeled"]
+    prototypes: Points
+    class_means: Float[np.ndarray, "classes width"]
+    labeled_features: Float[np.ndarray, "labeled width"]
+
+    def __call__(self, features: X) -> X:
+        """From unit-length features to (batch, 5). An anchor leaves itself out."""
+        xp = features.__array_namespace__()
+        points = self.space(features)
+        gaps = 1 - points @ self.anchors.T
+        # Fading, where a test for equality would jump, keeps rounding from changing a score.
+        other = xp.clip(gaps / SAME_IMAGE_GAP, 0, 1)
+        pool_density = (xp.exp(-DENSITY_SHARPNESS * gaps) * other).mean(axis=1) + 1e-6
+        to_labeled = xp.exp(DENSITY_SHARPNESS * (points @ self.labeled.T - 1))
+        crowding = xp.log(pool_density / (to_labeled @ self.labeled_weights))
+
+        itself = 1 - other
+        own = itself @ self.own_votes / xp.maximum(itself.sum(axis=1), 1)
+        vote = xp.exp(-VOTE_SHARPNESS * gaps) @ self.votes - own
+
+        prototype = (points @ self.prototypes.T).max(axis=1)
+        centre = self.class_means.mean(axis=0)
+        class_mean = (unit(features - centre) @ unit(self.class_means - centre).T).max(axis=1)
+        nearest = (features @ self.labeled_features.T).max(axis=1)
+        return xp.stack([crowding, -vote, -prototype, -class_mean, -nearest], axis=1)
+
+
+@storable
+@flax.struct.dataclass
+class FrozenDetector:
+    """The soft maximum of weighted sums of the signs, raised near images answered `unknown`."""
+
+    signs: Signs
+    weights: Float[np.ndarray, "signs sums"]
+    offsets: Float[np.ndarray, " sums"]
+    answered: Points
+
+    def __call__(self, model: Any, images: Any, outputs: Outputs) -> Float[Array, " batch"]:
+        with jax.default_matmul_precision("highest"):
+            return self.score(unit(outputs["features"], ANY_LENGTH))
+
+    def score(self, features: X) -> X:
+        """From unit-length features. Higher means more likely unknown."""
+        xp = features.__array_namespace__()
+        sums = self.signs(features) @ self.weights + self.offsets
+        top = sums.max(axis=1, keepdims=True)
+        score = top[:, 0] + xp.log(xp.exp(sums - top).sum(axis=1))
+        points = self.signs.space(features)
+        return score + answer_evidence(points, self.answered, self.signs.labeled)
+
+
+def answer_evidence(points: X, answered: Points, labeled: Points) -> X:
+    """−log of the labeled images' share among the nearby images that have any answer."""
+    xp = points.__array_namespace__()
+    unknown, known = (
+        xp.exp(ANSWER_SHARPNESS * (points @ others.T - 1)).sum(axis=1)
+        for others in (answered, labeled)
+    )
+    return xp.log1p(unknown / known)
