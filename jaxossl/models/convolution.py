@@ -16,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxossl import runtime
+from jaxossl.models.spectral import convolve_spectra
 
 Maps = Float[Array, "batch height width channels"]
 Kernel = Float[Array, "k k channels features"]
@@ -34,6 +35,8 @@ def convolve(x: Maps, kernel: Kernel, stride: int, train: bool) -> Maps:
         return _conv(x, kernel, (stride, stride), [(k // 2, k // 2)] * 2)
     if -(-max(height, width) // stride) < k:
         return _as_matrix(x, kernel, stride)
+    if k == 3 and stride == 1 and _gains_from_spectra(x):
+        return convolve_spectra(x, kernel)
     if stride == 2 and channels <= FEW_CHANNELS and k > 1 and height % 2 == width % 2 == 0:
         (x, kernel), stride = _fold_pixels(x, kernel), 1
     padding = (len(kernel) // 2,) * 2
@@ -48,6 +51,14 @@ def plain_convolutions() -> Iterator[None]:
         yield
     finally:
         _ONLY_PLAIN.reset(token)
+
+
+def _gains_from_spectra(x: Maps) -> bool:
+    """The transforms must cost less than they save, which takes many channels and images."""
+    count, height, width, channels = x.shape
+    if x.dtype.itemsize < 4 or not runtime.on_one_cpu() or not isinstance(count, int):
+        return False
+    return count >= PART and channels >= max(32, 2 * height, 2 * width)
 
 
 def _as_matrix(x: Maps, kernel: Kernel, stride: int) -> Maps:
