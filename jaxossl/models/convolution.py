@@ -19,12 +19,14 @@ from jaxossl import runtime
 from jaxossl.models.spectral import convolve_spectra
 
 Maps = Float[Array, "batch height width channels"]
+Groups = Float[Array, "groups images height width channels"]
 Kernel = Float[Array, "k k channels features"]
 Padding = tuple[int, int]  # before and after, along both axes
 
 _ONLY_PLAIN = contextvars.ContextVar("only_plain", default=False)
 _conv = functools.partial(lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 FEW_CHANNELS = 4
+ROW = 2048  # output columns; shorter rows of few features are left to one thread
 PART, MOST_PARTS = 32, 24  # a part's images fit the cache; more parts would compile slowly
 
 
@@ -83,17 +85,35 @@ def _fold_pixels(x: Maps, kernel: Kernel) -> tuple[Maps, Kernel]:
 
 
 def _forward(x: Maps, kernel: Kernel, stride: int, padding: Padding) -> Maps:
-    count, height, width, channels = x.shape
-    if stride > 1 or not runtime.threads_by_columns() or not isinstance(count, int) or not count:
+    count, _, width, _ = x.shape
+    if not runtime.threads_by_columns() or not isinstance(count, int) or not count:
         # Without the barrier, XLA repeats a oneDNN convolution for each use of its result.
         return lax.optimization_barrier(_conv(x, kernel, (stride, stride), [padding] * 2))
-    # Interleaving the columns of n images makes rows long enough to be shared among threads.
-    n = max(n for n in range(1, PART + 1) if count % n == 0)
-    x = jnp.moveaxis(x.reshape(-1, n, height, width, channels), 1, 3)
-    x = x.reshape(-1, height, width * n, channels)
+    # Joining n images makes rows long enough to be shared among threads.
+    n = max(n for n in range(1, -(-ROW * stride // width) + 1) if count % n == 0)
+    groups = x.reshape(-1, n, *x.shape[1:])
+    if stride == 1:
+        y = _interleaved(groups, kernel, padding)
+    else:
+        y = _side_by_side(groups, kernel, stride, padding)
+    # Without this one, XLA sums BatchNorm's squares in the groups' shape, which is far slower.
+    return lax.optimization_barrier(y.reshape(count, *y.shape[2:]))
+
+
+def _interleaved(x: Groups, kernel: Kernel, padding: Padding) -> Groups:
+    groups, n, height, _, channels = x.shape
+    x = jnp.moveaxis(x, 1, 3).reshape(groups, height, -1, channels)
     y = _conv(x, kernel, (1, 1), [padding, (n * padding[0], n * padding[1])], rhs_dilation=(1, n))
-    y = jnp.moveaxis(y.reshape(*y.shape[:2], -1, n, y.shape[3]), 3, 1)
-    return y.reshape(count, *y.shape[2:])
+    return jnp.moveaxis(y.reshape(*y.shape[:2], -1, n, y.shape[3]), 3, 1)
+
+
+def _side_by_side(x: Groups, kernel: Kernel, stride: int, padding: Padding) -> Groups:
+    """With a gap of zeros after each image, which keeps the next one in step with the stride."""
+    groups, n, height, width, channels = x.shape
+    gap = max(padding) + -(width + max(padding)) % stride
+    x = jnp.pad(x, [(0, 0)] * 3 + [(0, gap), (0, 0)]).swapaxes(1, 2)
+    y = _conv(x.reshape(groups, height, -1, channels), kernel, (stride, stride), [padding] * 2)
+    return y.reshape(*y.shape[:2], n, -1, y.shape[3])[:, :, :, : -(-width // stride)].swapaxes(1, 2)
 
 
 def _to_input(g: Maps, kernel: Kernel, stride: int, padding: Padding, x: Maps) -> Maps:

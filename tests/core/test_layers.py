@@ -69,6 +69,25 @@ def test_convolution_and_its_gradients_match_numpy_loops(dtype, shape, k, stride
         np.testing.assert_allclose(np.float32(ours), exact, rtol=2**-8 * (dtype == "bfloat16"))
 
 
+@pytest.mark.parametrize(
+    ("height", "width"), [(3, 3), (4, 4), (7, 5), (8, 8), (1, 9), (9, 9), (13, 14), (16, 16)]
+)
+def test_spectral_convolution_and_its_gradients_match_numpy_loops(height, width):
+    rng = np.random.default_rng(0)
+    shapes = (33, height, width, 32), (3, 3, 32, 18), (33, height, width, 18)
+    x, kernel, g = (rng.normal(size=shape).astype(np.float32) for shape in shapes)
+
+    def both(x, kernel, g):
+        y, pull_back = jax.vjp(lambda x, kernel: convolve(x, kernel, 1, True), x, kernel)
+        return y, *pull_back(g)
+
+    traced = jax.jit(both).trace(x, kernel, g)
+    assert "conv_general_dilated" not in str(traced.jaxpr)
+    expected = by_loops(*(np.float64(a) for a in (x, kernel, g)), 1)
+    for ours, exact in zip(traced.lower().compile()(x, kernel, g), expected, strict=True):
+        np.testing.assert_allclose(ours, exact, atol=2e-6 * np.abs(exact).max())  # float32 rounding
+
+
 class Normalised(nn.Module):
     slope: float
     flax: bool = False
@@ -118,8 +137,9 @@ def distance(found, expected):
     return np.linalg.norm(a - b) / np.linalg.norm(b)
 
 
-def test_second_derivatives_match_those_of_the_plain_layers(monkeypatch):
-    loss, params = loss_and_start("small-8", 6)
+@pytest.mark.parametrize(("backbone", "count"), [("small-8", 6), ("small-16", 32)])  # 32: spectra
+def test_second_derivatives_match_those_of_the_plain_layers(backbone, count, monkeypatch):
+    loss, params = loss_and_start(backbone, count)
 
     def curvature():
         def steepness(params):
