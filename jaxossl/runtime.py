@@ -79,7 +79,7 @@ def compute_capability() -> float | None:
 
 
 def on_hopper() -> bool:
-    """An H100 or H200, which have arithmetic to spare beside their memory's speed."""
+    """An H100 or H200."""
     return compute_capability() == 9.0
 
 

@@ -1,4 +1,4 @@
-"""Runs a function over any number of images in tiles of one shape, on all devices."""
+"""Runs a function over any number of images in batches of one shape, on all devices."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from jaxtyping import Array
 from jaxossl import memory, runtime
 
 Take = Callable[[np.ndarray], Any]  # row numbers to images
-FEW = 8  # so few images get a tile of their own size class, not a full one
+FEW = 8  # so few images get a batch of their own size class, not a full one
 
 
 def to_float(images: Any) -> Array:
@@ -56,7 +56,7 @@ def map_batches(
     mesh: Mesh | None = None,
     **options: Any,
 ) -> Any:
-    """Join `function(images, tile_number, *arguments, **options)` over `rows`, as NumPy arrays.
+    """Join `function(images, batch_number, *arguments, **options)` over `rows`, as NumPy arrays.
 
     `arguments` are pytrees and `options` are static. `rows` must not be empty. A function that
     makes `passes` views of each image gets that many times fewer images, and fewer still if its
@@ -81,7 +81,7 @@ def map_batches(
         for number in range(math.ceil(len(rows) / size)):
             result = run(*inputs(number, size))
             if previous is not None:
-                yield previous  # one tile behind, so that the device never waits for the host
+                yield previous  # one batch behind, so that the device never waits for the host
             previous = result
         yield previous
 

@@ -1,4 +1,4 @@
-"""The CPU's own forms of convolution and BatchNorm, in each arithmetic that this machine has."""
+"""Our own forms of convolution and BatchNorm, in each arithmetic that this machine has."""
 
 import dataclasses
 
@@ -99,8 +99,10 @@ class Normalised(nn.Module):
         return batch_norm(x, True, "bn", slope=self.slope)
 
 
+@pytest.mark.parametrize("on_cpu", [True, False])
 @pytest.mark.parametrize("slope", [0, 0.1, 1])
-def test_batch_norm_its_statistics_and_its_gradients_match_flax(slope):
+def test_batch_norm_its_statistics_and_its_gradients_match_flax(slope, on_cpu, monkeypatch):
+    monkeypatch.setattr(runtime, "on_cpu", lambda: on_cpu)
     rng = np.random.default_rng(0)
     x, g = 1 + rng.normal(size=(2, 6, 5, 4, 3)).astype(np.float32)
     ours, flax = Normalised(slope), Normalised(slope, flax=True)
@@ -137,8 +139,12 @@ def distance(found, expected):
     return np.linalg.norm(a - b) / np.linalg.norm(b)
 
 
-@pytest.mark.parametrize(("backbone", "count"), [("small-8", 6), ("small-16", 32)])  # 32: spectra
-def test_second_derivatives_match_those_of_the_plain_layers(backbone, count, monkeypatch):
+@pytest.mark.parametrize(
+    ("backbone", "count", "on_cpu"),
+    [("small-8", 6, True), ("small-16", 32, True), ("small-8", 6, False)],  # 32 take spectra
+)
+def test_second_derivatives_match_those_of_the_plain_layers(backbone, count, on_cpu, monkeypatch):
+    monkeypatch.setattr(runtime, "on_cpu", lambda: on_cpu)
     loss, params = loss_and_start(backbone, count)
 
     def curvature():
@@ -148,7 +154,7 @@ def test_second_derivatives_match_those_of_the_plain_layers(backbone, count, mon
         return jax.jit(jax.grad(steepness))(params)
 
     ours = curvature()
-    monkeypatch.setattr(runtime, "on_one_cpu", lambda: False)
+    monkeypatch.setattr(runtime, "on_one_device", lambda: False)
     with plain_convolutions():
         assert distance(ours, curvature()) < 1e-4
 
@@ -161,6 +167,7 @@ def test_bfloat16_goes_through_onednn_and_errs_no_more_than_the_plain_layers(bac
     assert "__onednn$convolution" in compiled.as_text()
     exact = jax.jit(jax.grad(loss))(params)
     monkeypatch.setattr(runtime, "on_cpu", lambda: False)  # bfloat16, as on an accelerator
+    monkeypatch.setattr(runtime, "on_one_device", lambda: False)  # with Flax's BatchNorm
     plain = jax.jit(jax.grad(loss))(params)
     assert 0 < distance(compiled(params), exact) < 1.3 * distance(plain, exact)
 
