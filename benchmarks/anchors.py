@@ -3,7 +3,7 @@
     python benchmarks/anchors.py [--anchors 10000] [--pool 1000000]
 
 The embeddings are random. Time includes compilation. The host's peak is the whole process's, so it
-includes the embeddings and, on a CPU, the tiles. A sample of rows is checked against NumPy.
+includes the embeddings and, on a CPU, the batches. A sample of rows is checked against NumPy.
 """
 
 import argparse

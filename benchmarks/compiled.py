@@ -4,7 +4,7 @@
 
 It needs Python 3.12 and the cuda12 extra. Batches are chosen as in a run on that card. A stage's
 kernels and bytes are those of one step, without its augmentation; the other programs' are those of
-one tile. They are counts, not times. Seconds are this CPU's, to trace and compile.
+one batch. They are counts, not times. Seconds are this CPU's, to trace and compile.
 """
 
 import argparse

@@ -145,6 +145,7 @@ def distance(found, expected):
 )
 def test_second_derivatives_match_those_of_the_plain_layers(backbone, count, on_cpu, monkeypatch):
     monkeypatch.setattr(runtime, "on_cpu", lambda: on_cpu)
+    monkeypatch.setattr(runtime, "training_dtype", lambda: jnp.float32)
     loss, params = loss_and_start(backbone, count)
 
     def curvature():
