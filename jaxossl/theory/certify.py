@@ -14,12 +14,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal
 from threadpoolctl import threadpool_limits
 
 from jaxossl.errors import InputError
 from jaxossl.models.convolution import plain_convolutions
 from jaxossl.theory.constants import convolution_lipschitz, window_overlap
+from jaxossl.theory.inputs import one_input, output_shape
 from jaxossl.theory.jacobians import Function
 
 
@@ -40,14 +41,24 @@ class _Varying:
 class _Refused:
     """An array with no known constant. If it is the sign of a `_Varying`, `sign_of` tags that."""
 
-    operation: str
+    cause: JaxprEqn  # the first operation without a rule on the way to it
     sign_of: object = None
 
 
 def certified_constant(function: Function, input_shape: Sequence[int]) -> float:
-    """An upper bound on ‖f(a) − f(b)‖/‖a − b‖ over all inputs of that shape."""
+    """An upper bound on ‖f(a) − f(b)‖/‖a − b‖ over all inputs of that shape.
+
+    Args:
+        function: From a batch of inputs to one array. Wrap a function of one input in `jax.vmap`.
+        input_shape: Of one input, with no batch axis.
+
+    Raises:
+        InputError: If the output depends on an operation with no known constant.
+    """
+    batch = jnp.zeros((1, *one_input(input_shape)))
     with plain_convolutions(), jax.disable_jit():  # jit would reuse a trace in other forms
-        program = jax.make_jaxpr(function)(jnp.zeros(input_shape))
+        output_shape(function, batch)
+        program = jax.make_jaxpr(lambda x: function(x))(batch)
     if not all(np.isfinite(weights).all() for weights in program.consts):
         raise InputError(
             "Cannot certify this network: it holds NaN or infinite weights. Retrain it."
@@ -55,18 +66,35 @@ def certified_constant(function: Function, input_shape: Sequence[int]) -> float:
     with threadpool_limits(1):  # on a busy machine, BLAS's threads make small SVDs far slower
         (result,) = _propagate(program, [_Varying(1.0)])
     if isinstance(result, _Refused):
-        raise InputError(
-            f"Cannot certify this network: its output depends on a {result.operation!r} "
-            "operation with no known Lipschitz constant. Attention, LayerNorm, GELU and contrast "
-            "normalisation all hold such operations. Use empirical_lipschitz for a lower bound, "
-            "or a convolutional backbone with per-channel input scaling."
-        )
+        raise InputError(f"Cannot certify this network: {_reason(result.cause)}")
     return result.constant if isinstance(result, _Varying) else 0.0
 
 
-def _propagate(program: ClosedJaxpr, arguments: Sequence[Any]) -> list[Any]:
-    jaxpr = program.jaxpr
-    values = dict(zip(jaxpr.constvars + jaxpr.invars, [*program.consts, *arguments], strict=True))
+def _reason(equation: JaxprEqn) -> str:
+    """Why the operation has no constant, and what the user can do."""
+    name = equation.primitive.name
+    if name in ("call_exported", "custom_vmap_call"):
+        return (
+            "it holds a module of your own that was stored as a compiled program, whose "
+            "operations cannot be read. Pass the module itself, as `network.bind(variables)`."
+        )
+    layer = str(equation.source_info.name_stack)  # Flax puts each module's name there
+    where = f"its output depends on a {name!r} operation" + (f" in {layer}" if layer else "")
+    if name == "convert_element_type":
+        dtype = equation.params["new_dtype"]
+        return f"{where}, which rounds to {dtype}. Run the network in float32."
+    return (
+        f"{where}, with no known Lipschitz constant. Attention, LayerNorm, GroupNorm, GELU, SiLU, "
+        "softmax, contrast normalisation and BatchNorm in training mode all hold such operations. "
+        "Use empirical_lipschitz for a lower bound, or a network of convolutions, dense layers, "
+        "BatchNorm, ReLU, pooling and sums."
+    )
+
+
+def _propagate(program: Any, arguments: Sequence[Any]) -> list[Any]:
+    # `jax.checkpoint` holds a bare jaxpr, and the other calls hold one with its constants.
+    jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
+    values = dict(zip(jaxpr.constvars + jaxpr.invars, [*constants, *arguments], strict=True))
 
     def read(variables: Sequence[Any]) -> list[Any]:
         return [v.val if isinstance(v, Literal) else values[v] for v in variables]
@@ -87,10 +115,13 @@ def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
     result = _two_slopes(*inputs) if name == "select_n" else None
     refused = [value for value in inputs if isinstance(value, _Refused)]
     if result is None and refused:
-        result = _Refused(refused[0].operation)
+        result = _Refused(refused[0].cause)
     if result is None and name in _RULES:
         result = _RULES[name](equation, *inputs)
-    return [result or _Refused(name)] * len(equation.outvars)
+    if isinstance(result, _Varying) and len(equation.outvars) > 1:
+        # The parts of a split are different arrays, so they must not share a source.
+        return [_Varying(result.constant) for _ in equation.outvars]
+    return [result or _Refused(equation)] * len(equation.outvars)
 
 
 def _constants(equation: JaxprEqn, inputs: Sequence[Any]) -> list[float]:
@@ -112,6 +143,19 @@ def _fixed(*values: Any) -> bool:
 
 def _unchanged(equation: JaxprEqn, x: Any, *rest: Any) -> _Varying | None:
     return _Varying(x.constant) if _fixed(*rest) else None
+
+
+def _sigmoid(equation: JaxprEqn, x: _Varying) -> _Varying:
+    return _Varying(x.constant / 4)
+
+
+def _gather(equation: JaxprEqn, x: Any, indices: Any) -> _Varying | None:
+    """Indexing by fixed indices. An entry that is taken n times multiplies the constant by √n."""
+    if not _fixed(indices):
+        return None
+    ones = jnp.ones(equation.invars[0].aval.shape)  # type: ignore[attr-defined]
+    copies = jax.grad(lambda y: equation.primitive.bind(y, indices, **equation.params).sum())(ones)
+    return _Varying(x.constant * math.sqrt(copies.max()))
 
 
 def _convert(equation: JaxprEqn, x: _Varying) -> _Varying | None:
@@ -147,7 +191,7 @@ def _divide(equation: JaxprEqn, x: Any, divisor: Any) -> _Varying | None:
 
 def _compare(equation: JaxprEqn, x: Any, threshold: Any) -> _Refused | None:
     is_sign = _fixed(threshold) and not np.any(threshold)
-    return _Refused(equation.primitive.name, x.source) if is_sign else None
+    return _Refused(equation, x.source) if is_sign else None
 
 
 def _two_slopes(condition: Any, *branches: Any) -> _Varying | None:
@@ -170,15 +214,26 @@ def _dense(equation: JaxprEqn, a: Any, b: Any) -> _Varying | None:
 
 def _convolution(equation: JaxprEqn, x: Any, kernel: Any) -> _Varying | None:
     params = equation.params
-    is_plain = params["lhs_dilation"] == params["rhs_dilation"] == (1, 1)
-    if not (is_plain and _fixed(kernel)) or params["batch_group_count"] > 1:
-        return None
     image_axes, (outputs, inputs, *window), _ = params["dimension_numbers"]
-    size = [equation.invars[0].aval.shape[axis] for axis in image_axes[2:]]  # type: ignore[attr-defined]
+    if not _fixed(kernel) or params["batch_group_count"] > 1 or len(window) not in (1, 2):
+        return None
+    # A transposed convolution puts zeros between the pixels, which changes only the image's size.
+    sides = np.take(equation.invars[0].aval.shape, image_axes[2:])  # type: ignore[attr-defined]
+    size, strides = list((sides - 1) * params["lhs_dilation"] + 1), params["window_strides"]
     kernel = np.transpose(np.asarray(kernel), (*window, inputs, outputs))
+    kernel = _dilated(kernel, params["rhs_dilation"])
+    if len(window) == 1:  # a sequence is an image of height 1
+        kernel, size, strides = kernel[None], [1, *size], (1, *strides)
     groups = np.split(kernel, params["feature_group_count"], axis=-1)
-    constant = max(convolution_lipschitz(g, size, params["window_strides"]) for g in groups)
-    return _Varying(x.constant * constant)
+    return _Varying(x.constant * max(convolution_lipschitz(g, size, strides) for g in groups))
+
+
+def _dilated(kernel: np.ndarray, dilation: Sequence[int]) -> np.ndarray:
+    """The plain kernel that does what this one does at that dilation."""
+    window = (np.array(kernel.shape[:-2]) - 1) * dilation + 1
+    plain = np.zeros((*window, *kernel.shape[-2:]), kernel.dtype)
+    plain[tuple(slice(None, None, step) for step in dilation)] = kernel
+    return plain
 
 
 def _reduce_sum(equation: JaxprEqn, x: _Varying) -> _Varying:
@@ -196,16 +251,22 @@ def _pool(equation: JaxprEqn, x: _Varying) -> _Varying | None:
     )
 
 
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_CALLS = {
+    **dict.fromkeys(("jit", "checkpoint", "remat2"), "jaxpr"),
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+}
 _MOVES = ("reshape", "squeeze", "transpose", "rev", "slice", "pad", "copy", "stop_gradient")
 _RULES: dict[str, Callable[..., _Varying | _Refused | None]] = {
     **dict.fromkeys((*_MOVES, "neg", "abs", "tanh", "reduce_max", "reduce_min"), _unchanged),
+    **dict.fromkeys(("dynamic_slice", "split"), _unchanged),
     **dict.fromkeys(("add", "sub", "broadcast_in_dim"), _sum),
     **dict.fromkeys(("max", "min"), _extreme),
     **dict.fromkeys(("ge", "gt", "le", "lt"), _compare),
     **dict.fromkeys(("reduce_window_max", "reduce_window_sum"), _pool),
     "convert_element_type": _convert,
-    "concatenate": _concatenate,
+    **dict.fromkeys(("concatenate", "stack"), _concatenate),
+    "gather": _gather,
+    "logistic": _sigmoid,
     "mul": _multiply,
     "div": _divide,
     "dot_general": _dense,

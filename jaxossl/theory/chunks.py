@@ -1,7 +1,7 @@
 """Jacobians of many images, a few at a time, so that memory does not grow with their number."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from jaxossl import memory, runtime
 from jaxossl.errors import InputError
+from jaxossl.theory.inputs import batch_of_inputs, one_input, output_shape
 from jaxossl.theory.jacobians import Function, value_and_rows
 from jaxossl.threads import map_ahead, worker_count
 
@@ -37,12 +38,18 @@ def plan(passes: int, classes: int) -> tuple[int, int]:
 
 
 def compile_jacobians(
-    function: Function, image_shape: tuple[int, ...], chunk_size: int | None = None
+    function: Function, image_shape: Sequence[int], chunk_size: int | None = None
 ) -> Callable[[np.ndarray], np.ndarray]:
     """The fast way to `jacobian` for many images: from a NumPy array of them, to one of Jacobians.
 
     Unlike `jacobian`, the result cannot be differentiated or traced.
+
+    Args:
+        function: From a batch of images in [0, 1] to `(batch, outputs)`.
+        image_shape: Of one image, with no batch axis.
+        chunk_size: Images in one call; by default chosen from their size and the outputs.
     """
+    image_shape = one_input(image_shape)
     run = compile_summary(function, image_shape, lambda x, f, rows: {"rows": rows}, chunk_size)
     return lambda images: run(images)["rows"].reshape(len(images), -1, *image_shape)
 
@@ -59,12 +66,13 @@ def compile_summary(
     The images are uint8, or floats in [0, 1]. They are read one slice at a time, so a memory map
     will do. All compiling is done here, for one shape of chunk.
     """
-    if len(image_shape) != 3:
+    shape = output_shape(function, np.zeros((2, *image_shape), np.float32))
+    if shape[:-1] != (2,):
         raise InputError(
-            f"One image has shape {image_shape}. Pass an array of shape "
-            "(images, height, width, channels)."
+            f"For 2 images the network returns shape {shape}, not (2, outputs). Pass a function "
+            "that returns one vector an image."
         )
-    classes = jax.eval_shape(function, np.zeros((1, *image_shape), np.float32)).shape[-1]
+    classes = shape[-1]
     passes, rows_of = pass_budget(image_shape), jax.jit(partial(value_and_rows, function))
 
     @jax.jit
@@ -100,10 +108,9 @@ def compile_summary(
 
     @memory.explained()
     def run(images: np.ndarray) -> Table:
-        if len(images) == 0 or images.shape[1:] != tuple(image_shape):
-            raise InputError(
-                f"images have shape {images.shape}. Pass one image or more, each {image_shape}."
-            )
+        images = batch_of_inputs(images)
+        if images.shape[1:] != image_shape:
+            raise InputError(f"images have shape {images.shape}. Each must be {image_shape}.")
         table: Table = {}
         starts = range(0, len(images), size)
         # XLA runs a chunk this small mostly on one core, so each core gets chunks of its own.

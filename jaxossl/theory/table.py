@@ -43,6 +43,10 @@ def sample_table(
         seed: Of the noise.
         chunk_size: Images in one call; by default chosen from their size and the class count.
     """
+    if images.ndim != 4:
+        raise InputError(
+            f"images have shape {images.shape}. Pass (images, height, width, channels)."
+        )
     if images.dtype != np.uint8:
         raise InputError(f"images are {images.dtype}. Pass them as uint8, from 0 to 255.")
     deltas = NOISE_STD * np.random.default_rng(seed).normal(size=(DRAWS, *images.shape[1:]))

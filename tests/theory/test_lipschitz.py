@@ -50,6 +50,11 @@ LINEAR_MAPS = {
     "broadcast": lambda x: x[..., :1] * np.ones(5) + np.ones((3, 1, 1, 1)),
     "average pool": lambda x: nn.avg_pool(x, (2, 2), (2, 2)),
     "dense": lambda x: jnp.einsum("kc,nhwc->nhwk", np.arange(6.0).reshape(3, 2), x),
+    "subsampling": lambda x: x[:, ::2, ::2],
+    "repeated rows": lambda x: x[:, np.array([0, 0, 0, 2])],
+    "split": lambda x: 3 * jnp.split(x, 2, axis=-1)[1],
+    "stack": lambda x: jnp.stack([x, 2 * x], axis=-1),
+    "checkpoint": jax.checkpoint(lambda x: x * np.array([0.5, 3])),
     "groups": lambda x: jax.lax.conv_general_dilated(
         x, np.array([[[[2.0, -3]]]]), (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), 2
     ),
@@ -60,7 +65,7 @@ LINEAR_MAPS = {
 def test_each_linear_rule_gives_the_norm_of_the_explicit_matrix(name):
     function = LINEAR_MAPS[name]
     matrix = np.reshape(jax.jit(jax.jacfwd(function))(np.zeros((1, *SHAPE))), (-1, 32))
-    assert_allclose(theory.certified_constant(function, (1, *SHAPE)), np.linalg.norm(matrix, 2))
+    assert_allclose(theory.certified_constant(function, SHAPE), np.linalg.norm(matrix, 2))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +93,9 @@ def test_each_piecewise_linear_rule_is_reached_at_a_single_peak(function):
         lambda x: x * x,
         lambda x: jnp.where(x > 1, x, 0.1 * x),  # the pieces do not meet
         lambda x: jnp.where(x > 0, x + 1, x),
-        lambda x: jnp.where(x[::-1] > 0, x, 0.1 * x),
+        lambda x: jnp.where(x[:, ::-1] > 0, x, 0.1 * x),
+        lambda x: (lambda a, b, _: jnp.where(a > 0, b, 0.1 * b))(*jnp.split(x, 3, axis=1)),
+        lambda x: x[:, x.argmax()],
         lambda x: (x > 0) * 1.0,
         lambda x: x.astype(int) * 1.0,
     ],
