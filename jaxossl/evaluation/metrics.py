@@ -72,10 +72,12 @@ def auroc(known_scores: Scores, unknown_scores: Scores) -> float | None:
     """The chance that an unknown image scores above a known one. A tie counts as half."""
     if not len(known_scores) or not len(unknown_scores):
         return None
-    known = np.sort(known_scores)
-    below = np.searchsorted(known, unknown_scores, "left")
-    not_above = np.searchsorted(known, unknown_scores, "right")
-    return float((below + not_above).mean() / (2 * len(known)))
+    from sklearn.metrics import roc_auc_score  # slow to import, and `predict` never needs it
+
+    scores = np.concatenate([known_scores, unknown_scores])
+    # scikit-learn refuses scores that are not finite, which would lose a finished run's results.
+    scores = np.nan_to_num(scores.astype(np.float64), nan=1e300, posinf=1e299, neginf=-1e299)
+    return float(roc_auc_score(np.arange(len(scores)) >= len(known_scores), scores))
 
 
 def fpr95(known_scores: Scores, unknown_scores: Scores) -> float | None:
@@ -88,10 +90,8 @@ def fpr95(known_scores: Scores, unknown_scores: Scores) -> float | None:
 
 def binomial_interval(hits: int, count: int) -> list[float] | None:
     """Clopper and Pearson's exact 95% interval for the share `hits / count`."""
-    from scipy.special import betaincinv
-
     if not count:
         return None
-    low = betaincinv(hits, count - hits + 1, 0.025) if hits else 0
-    high = betaincinv(hits + 1, count - hits, 0.975) if hits < count else 1
-    return [float(low), float(high)]
+    from scipy.stats import binomtest  # slow to import, and `predict` never needs it
+
+    return [float(end) for end in binomtest(hits, count).proportion_ci()]

@@ -1,9 +1,11 @@
 """Which feature vectors are alike: groups of them, a varied order, and close pairs."""
 
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
 from jaxtyping import Float, Int, UInt8
+from threadpoolctl import threadpool_limits
 
 from jaxossl.vectors import ANY_LENGTH, unit
 
@@ -16,7 +18,7 @@ SKETCH_BITS = 256
 
 
 def directions(features: np.ndarray, centre: np.ndarray | float = 0.0) -> Directions:
-    """Features as seen from `centre`. What all images share would make every cosine high."""
+    """Unit vectors from `centre`. Without centring, what all images share makes cosines high."""
     return unit(np.nan_to_num(np.asarray(features, np.float32) - centre), ANY_LENGTH)
 
 
@@ -45,25 +47,29 @@ def group(points: Directions) -> list[Int[np.ndarray, " _members"]]:
         parts[first] = np.union1d(parts[first], parts.pop(second))
         sizes[first], sums[first] = sizes[first] + sizes[second], sums[first] + sums[second]
         sizes, sums = np.delete(sizes, second), np.delete(sums, second, axis=0)
-    return sorted(_settle(points, directions(sums), rounds=2), key=len, reverse=True)
+    return sorted(_reassign(points, directions(sums)), key=len, reverse=True)
 
 
 def _k_means(points: Directions, count: int) -> list[np.ndarray]:
-    """Started as in k-means++ (Arthur and Vassilvitskii, 2007)."""
-    rng = np.random.default_rng(0)
-    centres, distance = [], np.full(len(points), 2.0)
-    for _ in range(count):
-        centres.append(points[rng.choice(len(points), p=distance / distance.sum())])
-        distance = np.minimum(distance, 1 - points @ centres[-1]).clip(1e-9)
-    return _settle(points, np.array(centres), rounds=8)
+    from sklearn.cluster import KMeans  # slow to import, and `report` never needs it
+    from sklearn.exceptions import ConvergenceWarning
+
+    # With several threads, the order of the sums varies, and so might the groups.
+    with threadpool_limits(1), warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # copies leave some clusters empty
+        return _members(KMeans(count, n_init=1, random_state=0).fit_predict(points))
 
 
-def _settle(points: Directions, centres: Directions, rounds: int) -> list[np.ndarray]:
-    for _ in range(rounds):
-        nearest = (points @ centres.T).argmax(axis=1)
-        parts = [np.flatnonzero(nearest == number) for number in np.unique(nearest)]
+def _reassign(points: Directions, centres: Directions) -> list[np.ndarray]:
+    """The groups after two rounds of moving each image to the centre of highest cosine."""
+    for _ in range(2):
+        parts = _members((points @ centres.T).argmax(axis=1))
         centres = directions(np.array([points[part].sum(axis=0) for part in parts]))
     return parts
+
+
+def _members(clusters: Int[np.ndarray, " images"]) -> list[np.ndarray]:
+    return [np.flatnonzero(clusters == number) for number in np.unique(clusters)]
 
 
 def varied(points: Directions, priority: Float[np.ndarray, " images"]) -> Iterator[int]:
@@ -76,7 +82,7 @@ def varied(points: Directions, priority: Float[np.ndarray, " images"]) -> Iterat
 
 
 def sketch(vectors: Float[np.ndarray, "images width"]) -> Sketches:
-    """Sides of fixed random planes. Two sketches differ in proportion to the vectors' angle."""
+    """SimHash: a bit for each fixed random plane. Two differ in proportion to their angle."""
     planes = np.random.default_rng(0).standard_normal((vectors.shape[1], SKETCH_BITS), np.float32)
     return np.packbits(vectors @ planes > 0, axis=1)
 

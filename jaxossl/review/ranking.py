@@ -14,12 +14,12 @@ Picks = Iterator[tuple[int, str]]  # a row of the pool, and the reason for it
 
 
 def rank(pool: Scored, candidates: Candidates) -> list[dict[str, str]]:
-    """Unknown and doubtful images in turn, so that any count from the top has some of each."""
+    """Unknown and doubtful images alternate, so that the top of the list has some of each."""
     groups = [
         _examples(pool, group.rows, candidates.centre, f"unknown group {number}")
         for number, group in enumerate(candidates.groups, start=1)
     ]
-    picks = _in_turn([_in_turn(groups), _doubtful(pool, candidates)])
+    picks = _interleaved([_interleaved(groups), _doubtful(pool, candidates)])
     return [
         {
             "path": pool.images.paths[row],
@@ -51,5 +51,5 @@ def _falling(count: int) -> np.ndarray:
     return 1 / np.sqrt(np.arange(count) + 10)
 
 
-def _in_turn(lists: Iterable[Picks]) -> Picks:
-    return (pick for turn in itertools.zip_longest(*lists) for pick in turn if pick)
+def _interleaved(lists: Iterable[Picks]) -> Picks:
+    return (pick for round_ in itertools.zip_longest(*lists) for pick in round_ if pick)

@@ -1,8 +1,8 @@
 import dataclasses
+import math
 
 import numpy as np
 import pytest
-import scipy.stats
 import sklearn.metrics
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,20 +14,27 @@ tied_scores = st.lists(st.integers(0, 12), min_size=1, max_size=60).map(np.float
 
 
 @given(tied_scores, tied_scores)
-def test_auroc_and_fpr95_match_scikit_learn_with_ties(known, unknown):
+def test_auroc_counts_pairs_and_fpr95_matches_scikit_learn_with_ties(known, unknown):
+    wins = [(u > k) + 0.5 * (u == k) for u in unknown for k in known]
+    assert auroc(known, unknown) == pytest.approx(np.mean(wins))
     is_known = np.arange(len(known) + len(unknown)) < len(known)
     knownness = -np.concatenate([known, unknown])
-    assert auroc(known, unknown) == pytest.approx(
-        sklearn.metrics.roc_auc_score(is_known, knownness)
-    )
     fpr, tpr, _ = sklearn.metrics.roc_curve(is_known, knownness, drop_intermediate=False)
     assert fpr95(known, unknown) == pytest.approx(fpr[np.argmax(tpr >= 0.95)])
 
 
+def test_scores_that_are_not_finite_rank_at_the_ends():
+    assert auroc(np.float32([-np.inf, 1]), np.float32([0, np.inf, np.nan])) == pytest.approx(5 / 6)
+
+
 @pytest.mark.parametrize(("hits", "count"), [(0, 1), (0, 30), (3, 60), (7, 7)])
-def test_the_interval_is_scipys_exact_one(hits, count):
-    expected = scipy.stats.binomtest(hits, count).proportion_ci()
-    assert binomial_interval(hits, count) == pytest.approx([expected.low, expected.high])
+def test_each_end_of_the_interval_leaves_a_tail_of_a_fortieth(hits, count):
+    def chance(share, counts):
+        return sum(math.comb(count, k) * share**k * (1 - share) ** (count - k) for k in counts)
+
+    low, high = binomial_interval(hits, count)
+    assert chance(low, range(hits, count + 1)) == pytest.approx(0.025) if hits else low == 0
+    assert chance(high, range(hits + 1)) == pytest.approx(0.025) if hits < count else high == 1
 
 
 def test_measures_match_scikit_learn():
