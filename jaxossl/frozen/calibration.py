@@ -5,11 +5,11 @@ import scipy.special
 
 from jaxossl.calibration.cutoff import Cutoff, calibrated_cutoff
 from jaxossl.calibration.pool_cutoff import SOURCE
-from jaxossl.frozen.learner import LEAST_ANCHORS
+from jaxossl.frozen.folds import MIN_POOL
 
 
 def clearly_worse(right: np.ndarray, right_before: np.ndarray) -> bool:
-    """A sign test on the images where the two classifiers differ."""
+    """Whether the first classifier is worse, by a sign test on the images where the two differ."""
     lost, won = (right_before & ~right).sum(), (right & ~right_before).sum()
     return bool(lost - won > 1.5 * (lost + won) ** 0.5)
 
@@ -17,7 +17,7 @@ def clearly_worse(right: np.ndarray, right_before: np.ndarray) -> bool:
 def confidence_scale(logits: np.ndarray, labels: np.ndarray) -> float:
     """The factor on the logits under which the held-out labels are likeliest.
 
-    A prior round 0.6, which suits photos, keeps a few easy labels from driving it up.
+    A prior around 0.6, which suits photos, keeps a few easy labels from driving it up.
     """
     scales = np.geomspace(0.02, 2, 41)
     losses = [
@@ -29,15 +29,15 @@ def confidence_scale(logits: np.ndarray, labels: np.ndarray) -> float:
 
 
 def choose_cutoff(held_out: np.ndarray, pool: np.ndarray, keep: float) -> Cutoff:
-    """From the held-out scores where there are enough to reach `keep`: 19 for 95%."""
+    """The cutoff from the held-out scores if there are enough (19 for 95%), else from the pool."""
     if len(held_out):
         cutoff = calibrated_cutoff(held_out, keep)
         if len(held_out) >= round(keep / (1 - keep)):
             return cutoff
-    if len(pool) < LEAST_ANCHORS:
+    if len(pool) < MIN_POOL:
         # Without labels or pool to standardise by, the score is a mean of cosines: at most 1.
         return cutoff if len(held_out) else Cutoff(1.0, "nothing, so no image is called unknown")
-    # With too few labels, mirror the pool's lower half, which is known unless most of the pool
-    # is not. It errs towards keeping images, and keeps every held-out one.
+    # The pool's lower half is known unless most of the pool is not. Reflecting that half about
+    # the median estimates where the known scores end. The cutoff also keeps every held-out image.
     low, median = np.quantile(pool, [0.05, 0.5])
     return Cutoff(float(np.max([2 * median - low, *held_out])), SOURCE)

@@ -9,12 +9,12 @@ from jaxtyping import Float, Int
 
 from jaxossl.frozen.geometry import Features
 
-LABEL_WEIGHT = 3.0  # of a labeled image, against a pool image that is surely known
+LABEL_WEIGHT = 3.0  # a labeled image counts as this many pool images that are surely known
 Affine = tuple[Float[np.ndarray, "width classes"], Float[np.ndarray, " classes"]]
 
 
 def regress(labeled: Features, labels: Int[np.ndarray, " images"], c: float) -> Affine:
-    """Multinomial logistic regression, on features brought to one spread so that `c` fits all."""
+    """Multinomial logistic regression, on features rescaled so that one `c` suits any model."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
@@ -37,25 +37,25 @@ def regress(labeled: Features, labels: Int[np.ndarray, " images"], c: float) -> 
 def self_train(
     labeled: Features,
     labels: Int[np.ndarray, " images"],
-    anchors: Features,
-    known: Float[np.ndarray, " anchors"],
+    pool: Features,
+    known: Float[np.ndarray, " pool"],
     regression: Affine,
 ) -> tuple[Affine, Float[np.ndarray, "classes width"]]:
-    """Add a quarter of a linear discriminant to the regression. Returns it and the class means.
+    """The regression plus a quarter of a linear discriminant, and the discriminant's class means.
 
-    Twice: fit class means and one covariance to the labeled images and to the anchors, each anchor
-    weighted by how `known` it looks and shared among the classes by the last prediction.
+    Class means and one covariance are fitted to the labeled and the pool images, in two rounds. A
+    pool image is weighted by how `known` it looks, and its soft label is the last prediction.
     """
     kernel, bias = regression
     centre = labeled.mean(0)
-    x = np.concatenate([labeled, anchors]) - centre
+    x = np.concatenate([labeled, pool]) - centre
     given = LABEL_WEIGHT * np.eye(len(bias), dtype=np.float32)[labels]
     weighted = x * np.concatenate([given.sum(1), known])[:, None] ** 0.5
     scatter = (weighted.T @ weighted).astype(np.float64)
 
-    guesses = scipy.special.softmax(3 * (anchors @ kernel + bias), axis=1)
+    soft_labels = scipy.special.softmax(3 * (pool @ kernel + bias), axis=1)
     for _ in range(2):
-        weights = np.concatenate([given, known[:, None] * guesses])
+        weights = np.concatenate([given, known[:, None] * soft_labels])
         sizes = weights.sum(0)
         means = weights.T @ x / sizes[:, None]
         covariance = (scatter - (means.T * sizes) @ means) / sizes.sum()
@@ -66,5 +66,5 @@ def self_train(
         offsets = -((centre + means / 2) * slopes.T).sum(1)
         kernel = (regression[0] + slopes / 4).astype(np.float32)
         bias = (regression[1] + offsets / 4).astype(np.float32)
-        guesses = scipy.special.softmax(2 * (anchors @ kernel + bias), axis=1)
+        soft_labels = scipy.special.softmax(2 * (pool @ kernel + bias), axis=1)
     return (kernel, bias), means + centre

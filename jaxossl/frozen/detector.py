@@ -13,14 +13,14 @@ from jaxossl.vectors import ANY_LENGTH, X, unit
 
 # A kernel is exp(sharpness·(cosine − 1)).
 VOTE_SHARPNESS, DENSITY_SHARPNESS, ANSWER_SHARPNESS = 2.0, 5.0, 15.0
-SAME_IMAGE_GAP = 0.01  # 1 − cosine, within which an anchor fades out as the query itself
+SAME_IMAGE_GAP = 0.01  # a pool image within this cosine distance is taken for the query itself
 Points = Float[np.ndarray, "points short"]
 
 
 @storable
 @flax.struct.dataclass
 class Space:
-    """Maps unit-length features to short unit vectors, whose cosine says how alike images are."""
+    """A projection of unit-length features to short unit vectors, which are compared by cosine."""
 
     mean: Float[np.ndarray, " width"]
     projection: Float[np.ndarray, "width short"]
@@ -32,17 +32,21 @@ class Space:
 @storable
 @flax.struct.dataclass
 class Signs:
-    """Five signs that an image is unknown, each higher for unknown ones.
+    """Five raw scores of an image, each higher for unknown images.
 
     - crowding: the log of the pool's density over that of the labeled images.
-    - vote: minus the kernel ridge regression of how known the anchors look.
-    - prototype: minus the cosine to the closest class's labeled mean, in the short space.
+    - vote: minus the kernel ridge regression of how known the pool images look.
+    - prototype: minus the cosine to the closest class's labeled mean, after the projection.
     - class mean: the same with the self-trained means, on the whole features.
     - nearest: minus the cosine to the nearest labeled image, on the whole features.
 
+    Stored models hold the names of this class and its fields, so they cannot change.
+
     Attributes:
+        space: The projection. All `Points` here have gone through it.
+        anchors: The pool images that were fitted on.
         votes: The regression's coefficients.
-        own_votes: What each anchor adds to the regression at its own place.
+        own_votes: What each pool image adds to the regression at its own place.
         labeled_weights: They mix the classes about as the pool does, so that a class that is
             common there does not look crowded.
     """
@@ -58,11 +62,11 @@ class Signs:
     labeled_features: Float[np.ndarray, "labeled width"]
 
     def __call__(self, features: X) -> X:
-        """From unit-length features to (batch, 5). An anchor leaves itself out."""
+        """From unit-length features to (batch, 5). A pool image is left out of its own scores."""
         xp = features.__array_namespace__()
         points = self.space(features)
         gaps = 1 - points @ self.anchors.T
-        # Fading, where a test for equality would jump, keeps rounding from changing a score.
+        # The weight fades in, because with a test for equality, rounding could change a score.
         other = xp.clip(gaps / SAME_IMAGE_GAP, 0, 1)
         pool_density = (xp.exp(-DENSITY_SHARPNESS * gaps) * other).mean(axis=1) + 1e-6
         to_labeled = xp.exp(DENSITY_SHARPNESS * (points @ self.labeled.T - 1))
@@ -82,10 +86,15 @@ class Signs:
 @storable
 @flax.struct.dataclass
 class FrozenDetector:
-    """The soft maximum of weighted sums of the signs, raised near images answered `unknown`."""
+    """The log-sum-exp of weighted sums of the raw scores, raised near images answered `unknown`.
+
+    Attributes:
+        signs: Computes the raw scores.
+        answered: The images that the user answered `unknown` for.
+    """
 
     signs: Signs
-    weights: Float[np.ndarray, "signs sums"]
+    weights: Float[np.ndarray, "scores sums"]
     offsets: Float[np.ndarray, " sums"]
     answered: Points
 

@@ -52,7 +52,7 @@ def embed_source(source: Source, pretrained: Pretrained) -> ImageSet:
                     features[row], held[row] = np.frombuffer(found[0], np.float32), True
         return held
 
-    # An image comes from the first host that has it. Those that none has are dealt out in turn.
+    # An image comes from the first host that has it. Those that none has are shared out evenly.
     holders = np.stack(hosts.from_each(look_up))
     owners, missing = holders.argmax(axis=0), np.sort(distinct[~holders[:, distinct].any(axis=0)])
     owners[missing] = np.arange(len(missing)) % len(holders)
@@ -96,10 +96,10 @@ def _embed(
     if not len(rows):
         return
     mesh = hosts.own_mesh()
-    model, dealt = runtime.replicate(model, mesh), NamedSharding(mesh, PartitionSpec("batch"))
+    model, sharding = runtime.replicate(model, mesh), NamedSharding(mesh, PartitionSpec("batch"))
 
     def program(size: int) -> jax.stages.Lowered:
-        pixels = jax.ShapeDtypeStruct((size, *pretrained.format.shape), np.uint8, sharding=dealt)
+        pixels = jax.ShapeDtypeStruct((size, *pretrained.format.shape), np.uint8, sharding=sharding)
         return _features.lower(model, pixels)
 
     batch = CPU_BATCH if runtime.on_cpu() else ACCELERATOR_BATCH

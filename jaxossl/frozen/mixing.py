@@ -1,4 +1,4 @@
-"""How the detector's signs become one score.
+"""How the detector's raw scores become one unknown score.
 
 Two sums compete. *Contrast* finds unknown classes that the pool holds, and says little where the
 pool is clean. *Distance* is weaker on those, but also finds what the pool never held.
@@ -9,41 +9,41 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-SignValues = Float[np.ndarray, "images signs"]
+RawScores = Float[np.ndarray, "images scores"]
 
 
 class Mix(NamedTuple):
-    """The score is logsumexp(signs @ weights + offsets). The first sum best splits the pool."""
+    """The score is logsumexp(raw @ weights + offsets). The first sum best splits the pool."""
 
-    weights: Float[np.ndarray, "signs sums"]
+    weights: Float[np.ndarray, "scores sums"]
     offsets: Float[np.ndarray, " sums"]
 
 
-def mix_signs(held_out: SignValues, anchors: SignValues | None, labels_per_class: float) -> Mix:
+def mix_scores(held_out: RawScores, pool: RawScores | None, labels_per_class: float) -> Mix:
     """log(λ·exp contrast + (1 − λ)·exp distance), where λ grows with the pool's unknown share.
 
-    Without anchors the score is a distance alone.
+    Without a pool the score is a distance alone.
     """
     # The nearest labeled image is a noisy guide with few labels, and the best one with many.
     nearest = (labels_per_class / 20) ** 0.5
-    if anchors is None:
+    if pool is None:
         return _standard_sums(held_out, [(0, 0, 0, 1, nearest)])
 
-    reference = held_out if len(held_out) else anchors
+    reference = held_out if len(held_out) else pool
     # In the order of Signs: crowding, vote, prototype, class mean, nearest.
     weights, offsets = _standard_sums(reference, [(1, 1, 1, 0, 0), (0, 0, 1, 0.7, nearest)])
-    mark = np.quantile(reference @ weights[:, 0], 0.85, method="weibull")
-    unknown_share = 1 - (anchors @ weights[:, 0] <= mark).mean() / 0.85
+    threshold = np.quantile(reference @ weights[:, 0], 0.85, method="weibull")
+    unknown_share = 1 - (pool @ weights[:, 0] <= threshold).mean() / 0.85
     contrast = np.interp(unknown_share, [0.05, 0.3], [0.03, 0.75]) if len(held_out) else 0.5
     return Mix(weights, offsets + np.log([contrast, 1 - contrast], dtype=np.float32))
 
 
-def _standard_sums(reference: SignValues, sums: list[tuple[float, ...]]) -> Mix:
-    """z(Σ weight·z(sign)), where z standardises by the reference images; without any, the mean."""
+def _standard_sums(reference: RawScores, sums: list[tuple[float, ...]]) -> Mix:
+    """z(Σ weight·z(score)), where z standardises by the reference. If it is empty, the mean."""
     weights = np.array(sums, np.float32).T
     if not len(reference):
         return Mix(weights / weights.sum(0), np.zeros(len(sums), np.float32))
-    # The floors keep a sign that hardly varies from magnifying rounding errors.
+    # The floors keep a score that hardly varies from magnifying rounding errors.
     weights /= np.maximum(reference.std(0), 0.01)[:, None]
     weights /= np.maximum((reference @ weights).std(0), 1)
     return Mix(weights, -(reference @ weights).mean(0))

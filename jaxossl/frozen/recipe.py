@@ -16,15 +16,15 @@ from jaxossl.errors import InputError
 from jaxossl.frozen.calibration import choose_cutoff, clearly_worse, confidence_scale
 from jaxossl.frozen.classifier import Affine
 from jaxossl.frozen.detector import FrozenDetector
+from jaxossl.frozen.folds import MAX_REFERENCES, MIN_POOL, FoldFitter
 from jaxossl.frozen.geometry import Features, distinct_rows
-from jaxossl.frozen.learner import LEAST_ANCHORS, MOST_REFERENCES, Learner
-from jaxossl.frozen.mixing import mix_signs
+from jaxossl.frozen.mixing import mix_scores
 from jaxossl.frozen.settings import FrozenSettings
 from jaxossl.models.heads import UnitLinear
 from jaxossl.vectors import ANY_LENGTH, unit
 
 MANY_LABELS = 2000  # from here on there are three folds, to save time
-_TILE = 1024
+_BATCH = 1024
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,14 @@ class FrozenFit:
     """What `fit_frozen` learned.
 
     Attributes:
-        labeled_logits, labeled_scores: Each from a fit that did not see the image's label, except
-            where `held_out` is false: a class's only label cannot be hidden.
+        head: The classifier, a linear layer on unit-length features.
+        head_params: Its kernel and bias.
+        detector: Computes the unknown score.
+        cutoff: An image is unknown when its score is above `cutoff.threshold`.
+        share: The pool's unknown share, with its 95% interval.
+        labeled_logits: Each from a fit that did not see the image's label, where `held_out`.
+        labeled_scores: The unknown scores from the same fits.
+        held_out: False for a class's only label, which cannot be hidden.
         held_out_accuracy: Of those logits. None if no label could be hidden.
         labels_only_accuracy: The same for logistic regression without the pool.
         notes: Sentences for the user.
@@ -54,8 +60,8 @@ class FrozenFit:
     def apply(self, features: Features) -> tuple[np.ndarray, np.ndarray]:
         """The logits and unknown scores of any number of images, in NumPy."""
         logits, scores = [], []
-        for tile in np.array_split(features, len(features) // _TILE + 1):
-            x = _directions(tile)
+        for batch in np.array_split(features, len(features) // _BATCH + 1):
+            x = _directions(batch)
             logits.append(x @ self.head_params["kernel"] + self.head_params["bias"])
             scores.append(self.detector.score(x))
         return np.concatenate(logits), np.concatenate(scores)
@@ -73,8 +79,12 @@ def fit_frozen(
     """Screen and self-train on fixed features. Only their direction counts, not their length.
 
     Args:
+        labeled: The labeled images' features, of shape (images, width).
         labels: Class numbers from 0, with every class present.
+        pool: The unlabeled images' features. It may be empty.
         declared_unknown: The pool images that the user answered `unknown` for.
+        seed: Draws the pool images to fit on, and the folds.
+        settings: The cutoff's aim and the sizes of the fit.
     """
     labeled, labels = _directions(labeled), np.asarray(labels)
     declared = np.zeros(len(pool), bool) if declared_unknown is None else declared_unknown
@@ -90,17 +100,17 @@ def fit_frozen(
 
     drawn, candidates = draw(np.arange(len(pool)), settings.anchors)
     distinct = distinct_rows(candidates, labeled)
-    anchors = candidates[distinct]
-    _, answered = draw(np.flatnonzero(declared), MOST_REFERENCES)
-    learner = Learner(
-        labeled, labels, anchors, declared[drawn[distinct]], answered, settings.regression_c
+    sample = candidates[distinct]
+    _, answered = draw(np.flatnonzero(declared), MAX_REFERENCES)
+    fitter = FoldFitter(
+        labeled, labels, sample, declared[drawn[distinct]], answered, settings.regression_c
     )
 
-    final = learner(np.ones(len(labels), bool))
+    final = fitter(np.ones(len(labels), bool))
     folds = _folds(labels, settings.folds if len(labels) < MANY_LABELS else min(3, settings.folds))
     held_out = folds >= 0
     passes = [(~held_out, final)]
-    passes += [(folds == fold, learner(folds != fold)) for fold in range(folds.max() + 1)]
+    passes += [(folds == fold, fitter(folds != fold)) for fold in range(folds.max() + 1)]
     place = np.concatenate([np.flatnonzero(hidden) for hidden, _ in passes]).argsort()
 
     def cross_fitted(values: list[np.ndarray]) -> np.ndarray:
@@ -108,7 +118,7 @@ def fit_frozen(
 
     alone = cross_fitted([_logits(fit.regression, labeled[hidden]) for hidden, fit in passes])
     logits = cross_fitted([_logits(fit.classifier, labeled[hidden]) for hidden, fit in passes])
-    signs = cross_fitted([fit.signs(labeled[hidden]) for hidden, fit in passes])
+    raw = cross_fitted([fit.raw_scores(labeled[hidden]) for hidden, fit in passes])
     right_alone, right = ((x.argmax(1) == labels)[held_out] for x in (alone, logits))
     classifier, notes = final.classifier, []
     if clearly_worse(right, right_alone):
@@ -116,27 +126,26 @@ def fit_frozen(
         notes.append("The pool lowered the held-out accuracy, so the classifier uses labels alone.")
     scale = confidence_scale(logits[held_out], labels[held_out])
 
-    # The folds' fits score a little higher than the final one, so they score the anchors too.
+    # The folds' fits give slightly higher scores than the final one. They scored the held-out
+    # labels, so they score the pool too, which keeps the two comparable.
     fits = [fit for _, fit in passes[1:]] or [final]
-    turns = np.array_split(anchors, len(fits))
-    anchor_signs = np.concatenate([fit.signs(x) for fit, x in zip(fits, turns, strict=True)])
-    per_class = len(final.signs.labeled) / learner.classes
-    weights, offsets = mix_signs(
-        signs[held_out], anchor_signs if learner.uses_pool else None, per_class
-    )
-    detector = FrozenDetector(final.signs, weights, offsets, learner.answered)
+    parts = np.array_split(sample, len(fits))
+    raw_pool = np.concatenate([fit.raw_scores(x) for fit, x in zip(fits, parts, strict=True)])
+    per_class = len(final.raw_scores.labeled) / fitter.classes
+    weights, offsets = mix_scores(raw[held_out], raw_pool if fitter.uses_pool else None, per_class)
+    detector = FrozenDetector(final.raw_scores, weights, offsets, fitter.answered)
     scores = cross_fitted(
-        [replace(detector, signs=fit.signs).score(labeled[hidden]) for hidden, fit in passes]
+        [replace(detector, signs=fit.raw_scores).score(labeled[hidden]) for hidden, fit in passes]
     )
-    cutoff = choose_cutoff(scores[held_out], detector.score(anchors), settings.keep)
+    cutoff = choose_cutoff(scores[held_out], detector.score(sample), settings.keep)
     share = estimate_share(
-        signs[held_out] @ weights[:, 0],
+        raw[held_out] @ weights[:, 0],
         labels[held_out],
-        anchor_signs @ weights[:, 0],
-        _logits(classifier, anchors).argmax(1),
+        raw_pool @ weights[:, 0],
+        _logits(classifier, sample).argmax(1),
     )
     return FrozenFit(
-        head=UnitLinear(learner.classes),
+        head=UnitLinear(fitter.classes),
         head_params={"kernel": scale * classifier[0], "bias": scale * classifier[1]},
         detector=detector,
         cutoff=cutoff,
@@ -146,7 +155,7 @@ def fit_frozen(
         held_out=held_out[back],
         held_out_accuracy=float(right.mean()) if len(right) else None,
         labels_only_accuracy=float(right_alone.mean()) if len(right) else None,
-        notes=(*notes, *_notes(held_out, len(candidates), len(anchors), cutoff, share)),
+        notes=(*notes, *_notes(held_out, len(candidates), len(sample), cutoff, share)),
     )
 
 
@@ -184,7 +193,7 @@ def _folds(labels: np.ndarray, count: int) -> Int[np.ndarray, " labeled"]:
     order = np.argsort(labels, kind="stable")
     order = order[np.bincount(labels)[labels[order]] > 1]
     folds = np.full(len(labels), -1)
-    # With more folds than labels a class, a hidden image's class alone would be short of one.
+    # No more folds than labels a class, so that each fold takes from all classes alike.
     folds[order] = np.arange(len(order)) % min(count, int(np.bincount(labels).max()))
     return folds
 
@@ -194,17 +203,17 @@ def _logits(affine: Affine, features: Features) -> Float[np.ndarray, "images cla
 
 
 def _notes(
-    held_out: np.ndarray, drawn: int, anchors: int, cutoff: Cutoff, share: Share
+    held_out: np.ndarray, drawn: int, distinct: int, cutoff: Cutoff, share: Share
 ) -> list[str]:
     notes = []
-    if drawn and anchors < LEAST_ANCHORS:
+    if drawn and distinct < MIN_POOL:
         notes.append(
-            f"The pool has too few distinct images to learn from ({anchors}; it takes "
-            f"{LEAST_ANCHORS}), so the model rests on the labels alone."
+            f"The pool has too few distinct images to learn from ({distinct}; it takes "
+            f"{MIN_POOL}), so the model rests on the labels alone."
         )
-    if anchors < 0.9 * drawn:
+    if distinct < 0.9 * drawn:
         notes.append(
-            f"{1 - anchors / drawn:.0%} of the pool nearly copies labeled or other pool images. "
+            f"{1 - distinct / drawn:.0%} of the pool nearly copies labeled or other pool images. "
             "The copies are scored, but left out of the fit and of the unknown share."
         )
     if not held_out.all():

@@ -13,7 +13,7 @@ class FrozenSettings:
 
     Attributes:
         keep: The share of known images that the cutoff should keep.
-        anchors: The most pool images to fit on; the rest are only scored. Memory grows with its
+        anchors: The most pool images to fit on. The rest are only scored. Memory grows with its
             square and time with its cube.
         folds: Of the cross-fitting, which scores each labeled image without its label.
         regression_c: scikit-learn's C for the regression, on features as spread as DINOv2's.

@@ -9,69 +9,76 @@ from jaxtyping import Bool, Int
 
 from jaxossl.frozen.classifier import Affine, regress, self_train
 from jaxossl.frozen.detector import VOTE_SHARPNESS, Points, Signs, answer_evidence
-from jaxossl.frozen.geometry import Features, fit_space
+from jaxossl.frozen.geometry import Features, fit_projection
 from jaxossl.scores.graph import Graph
 from jaxossl.vectors import unit
 
-LEAST_ANCHORS = 30  # fewer make no neighbourhoods, and the pool is then only scored
-MOST_REFERENCES = 2000  # labeled images that the detector keeps
+MIN_POOL = 30  # fewer images make no neighbourhoods, and the pool is then only scored
+MAX_REFERENCES = 2000  # labeled images that the detector keeps
 
 
 @dataclass(frozen=True)
-class Learned:
+class FoldFit:
+    """The classifier without and with the pool, and what computes the raw unknown scores."""
+
     regression: Affine
     classifier: Affine
-    signs: Signs
+    raw_scores: Signs
 
 
-class Learner:
-    """Holds what no label enters, so that the folds share it. All features have unit length.
+class FoldFitter:
+    """Fits each fold. What needs no label is computed once, and all folds share it.
+
+    All features have unit length.
 
     Args:
         labeled: In random order.
+        pool: The pool images to fit on.
         answered: The images that were answered `unknown`.
-        anchor_answered: Which anchors are among them.
+        pool_answered: Which of `pool` are among them.
     """
 
     def __init__(
         self,
         labeled: Features,
         labels: Int[np.ndarray, " labeled"],
-        anchors: Features,
-        anchor_answered: Bool[np.ndarray, " anchors"],
+        pool: Features,
+        pool_answered: Bool[np.ndarray, " pool"],
         answered: Features,
         regression_c: float,
     ) -> None:
         self.labeled, self.labels, self.regression_c = labeled, labels, regression_c
         self.classes = int(labels.max()) + 1
-        self.space = fit_space(np.concatenate([labeled[:MOST_REFERENCES], anchors]), self.classes)
-        self.labeled_points, self.answered = self.space(labeled), self.space(answered)
-        self.uses_pool = len(anchors) >= LEAST_ANCHORS
-        if not self.uses_pool:  # one stand-in of no weight keeps every array from being empty
-            anchors, anchor_answered = labeled[:1], np.ones(1, bool)
-        self.anchors, self.anchor_answered = anchors, anchor_answered
-        self.points = self.space(anchors)
+        self.projection = fit_projection(
+            np.concatenate([labeled[:MAX_REFERENCES], pool]), self.classes
+        )
+        self.labeled_points, self.answered = self.projection(labeled), self.projection(answered)
+        self.uses_pool = len(pool) >= MIN_POOL
+        if not self.uses_pool:  # a placeholder of weight 0 keeps the arrays from being empty
+            pool, pool_answered = labeled[:1], np.ones(1, bool)
+        self.pool, self.pool_answered = pool, pool_answered
+        self.points = self.projection(pool)
         self.graph = Graph.of(self.labeled_points, self.points) if self.uses_pool else None
         gram = np.exp(VOTE_SHARPNESS * (self.points @ self.points.T - 1))
         gram[np.diag_indices_from(gram)] += 1
         self.inverse_gram = scipy.linalg.inv(gram, overwrite_a=True)
 
-    def __call__(self, shown: Bool[np.ndarray, " labeled"]) -> Learned:
+    def __call__(self, shown: Bool[np.ndarray, " labeled"]) -> FoldFit:
         """Learn from the labels that are `shown`, which must include every class."""
         labeled, labels = self.labeled[shown], self.labels[shown]
         points, references = self.labeled_points[shown], _references(labels)
         known, surely_known = self._how_known(shown, points[references])
         regression = regress(labeled, labels, self.regression_c)
-        classifier, means = self_train(labeled, labels, self.anchors, known, regression)
+        classifier, means = self_train(labeled, labels, self.pool, known, regression)
         classifier = classifier if self.uses_pool else regression
 
-        guesses = scipy.special.softmax(2 * (self.anchors @ classifier[0] + classifier[1]), axis=1)
+        soft_labels = scipy.special.softmax(2 * (self.pool @ classifier[0] + classifier[1]), axis=1)
         # Only half way to the pool's mix, because unknown images inflate the classes they resemble.
-        mix = (known @ guesses + 1) ** 0.5
+        mix = (known @ soft_labels + 1) ** 0.5
         weights = (mix / mix.sum() / np.bincount(labels[references]))[labels[references]]
         votes = self.inverse_gram @ surely_known
-        signs = Signs(
-            space=self.space,
+        raw_scores = Signs(
+            space=self.projection,
             anchors=self.points,
             votes=votes,
             own_votes=votes * (1 / self.inverse_gram.diagonal() - 1),
@@ -81,30 +88,30 @@ class Learner:
             class_means=means,
             labeled_features=labeled[references],
         )
-        return Learned(regression, classifier, signs)
+        return FoldFit(regression, classifier, raw_scores)
 
     def _how_known(self, shown: np.ndarray, references: Points) -> tuple[np.ndarray, np.ndarray]:
-        """Each anchor's weight in [0, 1]: a lenient one to self-train by, a strict one to vote by.
+        """Two weights in [0, 1] for each pool image: lenient to self-train, strict for the vote.
 
         The weight is 1 up to a quantile of the labeled images' graph scores, and then falls.
         """
         if self.graph is None:
             return np.zeros(1, np.float32), np.zeros(1, np.float32)
-        labeled, anchors = self.graph.scores(np.where(shown, self.labels, -1))
+        labeled, pool = self.graph.scores(np.where(shown, self.labels, -1))
         # A class's only label has no classmate to be near. With no others, the pool sets the scale.
         paired = shown & (np.bincount(self.labels[shown]) > 1)[self.labels]
-        marks = (
+        thresholds = (
             np.quantile(labeled[paired], [0.75, 0.5])
             if paired.any()
-            else np.quantile(anchors, [0.4, 0.25])
+            else np.quantile(pool, [0.4, 0.25])
         )
         unanswered = np.exp(-answer_evidence(self.points, self.answered, references))
-        weights = np.exp(2 * np.minimum(marks[:, None] - anchors, 0)) * unanswered
-        lenient, strict = np.where(self.anchor_answered, 0, weights).astype(np.float32)
+        weights = np.exp(2 * np.minimum(thresholds[:, None] - pool, 0)) * unanswered
+        lenient, strict = np.where(self.pool_answered, 0, weights).astype(np.float32)
         return lenient, strict
 
 
 def _references(labels: Int[np.ndarray, " labeled"]) -> Int[np.ndarray, " references"]:
     """The first labeled images of each class, as many as the detector keeps."""
-    each = max(1, MOST_REFERENCES // (labels.max() + 1))
+    each = max(1, MAX_REFERENCES // (labels.max() + 1))
     return np.concatenate([np.flatnonzero(labels == c)[:each] for c in range(labels.max() + 1)])
