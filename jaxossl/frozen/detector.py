@@ -53,8 +53,8 @@ class Signs:
 
     space: Space
     anchors: Points
-    votes: Float[np.ndarray, " anchors"]
-    own_votes: Float[np.ndarray, " anchors"]
+    votes: Float[np.ndarray, " pool"]
+    own_votes: Float[np.ndarray, " pool"]
     labeled: Points
     labeled_weights: Float[np.ndarray, " labeled"]
     prototypes: Points

@@ -34,8 +34,8 @@ class FoldFitter:
     Args:
         labeled: In random order.
         pool: The pool images to fit on.
-        answered: The images that were answered `unknown`.
-        pool_answered: Which of `pool` are among them.
+        pool_answered: Which of them were answered `unknown`.
+        answered: The images with that answer, in `pool` or not.
     """
 
     def __init__(
