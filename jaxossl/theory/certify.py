@@ -85,9 +85,9 @@ def _reason(equation: JaxprEqn) -> str:
         return f"{where}, which rounds to {dtype}. Run the network in float32."
     return (
         f"{where}, with no known Lipschitz constant. Attention, LayerNorm, GroupNorm, GELU, SiLU, "
-        "softmax, contrast normalisation and BatchNorm in training mode all hold such operations. "
-        "Use empirical_lipschitz for a lower bound, or a network of convolutions, dense layers, "
-        "BatchNorm, ReLU, pooling and sums."
+        "ELU, softplus, softmax and contrast normalisation all hold such operations. Use "
+        "empirical_lipschitz for a lower bound, or a network of convolutions, dense layers, "
+        "BatchNorm in evaluation mode, ReLU, pooling and sums."
     )
 
 

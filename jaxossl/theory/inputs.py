@@ -70,7 +70,7 @@ def output_function(model: Any, name: str) -> Function:
     return function
 
 
-def own_network(model: Any) -> tuple[Network, Variables] | None:
+def jaxossl_network(model: Any) -> tuple[Network, Variables] | None:
     """The same as `module_and_variables`, but only where the module is jaxossl's `Network`."""
     match module_and_variables(model):
         case Network() as network, variables:

@@ -29,9 +29,9 @@ from jaxossl.theory.chunks import compile_summary
 from jaxossl.theory.constants import feature_beta, power_iteration
 from jaxossl.theory.inputs import (
     batch_of_inputs,
+    jaxossl_network,
     module_and_variables,
     output_function,
-    own_network,
 )
 from jaxossl.theory.norms import diameter, spectral_norm
 
@@ -84,7 +84,7 @@ def head_weights(model: Any) -> Float[Array, "features classes"] | None:
 
     Your own module does not say which layer is its classifier, so it gives None.
     """
-    parts = own_network(model)
+    parts = jaxossl_network(model)
     if parts is None or linear_classifier(parts[0]) is None:
         return None
     return parts[1]["params"]["logits"]["kernel"]
@@ -150,8 +150,8 @@ def _kernel_norm(matrix: Array, start: Array, steps: int | None) -> Array:
 
 def _classifying_params(model: Any) -> Mapping[str, Any]:
     """The parameters that the logits depend on, as far as the model says which those are."""
-    if parts := own_network(model):
-        return {name: parts[1]["params"].get(name, {}) for name in ("backbone", "logits")}
+    if ours := jaxossl_network(model):
+        return {name: ours[1]["params"].get(name, {}) for name in ("backbone", "logits")}
     if parts := module_and_variables(model):
         return parts[1]["params"]
     if isinstance(model, Mapping):
