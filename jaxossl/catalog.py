@@ -6,6 +6,8 @@ from typing import Any
 from jaxossl.errors import unknown_name
 from jaxossl.user_code import from_file
 
+DEFAULT = "sieve"
+LABELS_ONLY = "supervised"  # the rival that shows what a pool gained
 # name: (module in jaxossl.methods and class, summary)
 METHODS = {
     "sieve": (
@@ -43,3 +45,19 @@ def method_class(name: str) -> Any:
         raise unknown_name("method", name, METHODS)
     module, attribute = METHODS[name][0].split(".")
     return getattr(importlib.import_module(f"jaxossl.methods.{module}"), attribute)
+
+
+def name_of(cls: type) -> str | None:
+    """The name of a class in `METHODS`. A user's subclass of one has none."""
+    alike = (name for name, (path, _) in METHODS.items() if path.endswith(f".{cls.__name__}"))
+    return next((name for name in alike if method_class(name) is cls), None)
+
+
+def has_frozen_form(cls: type) -> bool:
+    """The frozen mode runs none of a method's code, so a subclass does not inherit the claim."""
+    return bool(vars(cls).get("has_frozen_form"))
+
+
+def frozen_methods() -> list[str]:
+    """For messages. It imports every method."""
+    return [name for name in METHODS if has_frozen_form(method_class(name))]

@@ -14,9 +14,10 @@ from jaxtyping import Array, Float
 
 from jaxossl import hosts, runtime
 from jaxossl.calibration.cutoff import Cutoff
-from jaxossl.data import ImageFormat, ImageSet, Source, open_source
+from jaxossl.data import ImageFormat, ImageSet, Source, open_source, open_test
 from jaxossl.data.source import kind_of
 from jaxossl.errors import InputError
+from jaxossl.evaluation.metrics import measure
 from jaxossl.evaluation.scored import Scored
 from jaxossl.models.network import Model, Outputs
 from jaxossl.models.tiles import map_batches
@@ -32,9 +33,10 @@ class Predictor:
     """A classifier of the known classes and a detector of unknown images.
 
     Attributes:
+        classes: The names of the known classes, in the order of the logits.
         input_shape: Of one input: (size, size, channels), or (width,) for embeddings.
         format: How files and arrays are brought to that shape; None for embeddings.
-        mirror: Whether `predict` averages the outputs for an image and its mirror image.
+        mirror: Whether `predict` averages the outputs for an image and its horizontal flip.
     """
 
     model: Model
@@ -46,7 +48,7 @@ class Predictor:
     cutoff: Cutoff
 
     def __repr__(self) -> str:
-        return f"Predictor(classes={self.classes}, input_shape={self.input_shape})"
+        return f"{type(self).__name__}(classes={self.classes}, input_shape={self.input_shape})"
 
     def logits(self, images: Images) -> Float[Array, "... classes"]:
         """A pure function of images in [0, 1]: one view, in full precision."""
@@ -59,13 +61,43 @@ class Predictor:
     def predict(self, images: Any, *, together: bool = False) -> dict[str, np.ndarray]:
         """The columns path, label, confidence, unknown_score and is_unknown, one row an image.
 
-        It runs on this host's devices. With `together`, every host of the job must make the same
-        call, and they share the work.
+        An image that cannot be read is left out, with a warning.
+
+        Args:
+            images: A path as on the command line, an array, or a list of these.
+            together: Every host of the job makes the same call, and they share the work.
+                Otherwise this host's devices do it all.
         """
-        source = open_source(images, labeled=False)
-        if together:
-            return self.score_together(source).columns()
-        return self.score(self.read(source), hosts.own_mesh()).columns()
+        return self._score_source(open_source(images, labeled=False), together).columns()
+
+    def predict_proba(self, images: Any) -> Float[np.ndarray, "images classes"]:
+        """The softmax over `classes`, with one row for each image, in order.
+
+        Each row sums to 1, also for an unknown image: `predict` tells those apart.
+
+        Raises:
+            InputError: If an image cannot be read, since leaving it out would shift the rows.
+        """
+        decoded = self._decode(open_source(images, labeled=False))
+        if decoded.skipped:
+            raise InputError(
+                f"Cannot read {decoded.first_skipped()}, so the rows would not match the images. "
+                "Repair or remove it, or use `predict`, which names the image of each row."
+            )
+        return self.score(_checked(decoded), hosts.own_mesh()).probabilities
+
+    def evaluate(self, test: Any, *, together: bool = False) -> dict[str, Any]:
+        """Measure the model on labeled images. Classes that it was not trained on are unknown.
+
+        Args:
+            test: A path as on the command line, or `(images, labels)` arrays.
+            together: As in `predict`.
+
+        Returns:
+            `accuracy`, `auroc`, `fpr95` and the other measures under `test` in metrics.json.
+            What cannot be computed is None.
+        """
+        return measure(self._score_source(open_test(test, self.classes), together))
 
     def read(self, source: Source) -> ImageSet:
         """Decode `source` as the training images were."""
@@ -94,6 +126,11 @@ class Predictor:
         images = ImageSet(arrays["features"], read.paths, read.labels, skipped, read.files, kept)
         return self._scored(_checked(images), arrays)
 
+    def _score_source(self, source: Source, together: bool) -> Scored:
+        if together:
+            return self.score_together(source)
+        return self.score(self.read(source), hosts.own_mesh())
+
     def _decode(self, source: Source) -> ImageSet:
         width = None if self.format else self.input_shape[0]
         if source.embedding_width != width:
@@ -107,7 +144,7 @@ class Predictor:
         pixels = images.images if len(images) else np.zeros((1, *self.input_shape), np.float32)
         arguments = pixels.__getitem__, np.arange(len(pixels)), self.model, self.detector
         passes = passes_of(self.detector)
-        arrays = map_batches(_infer_tile, *arguments, passes=passes, mesh=mesh, mirror=self.mirror)
+        arrays = map_batches(_infer_batch, *arguments, passes=passes, mesh=mesh, mirror=self.mirror)
         return {name: array[: len(images)] for name, array in arrays.items()}
 
     def _scored(self, images: ImageSet, arrays: dict[str, np.ndarray]) -> Scored:
@@ -143,7 +180,8 @@ def infer(model: Model, detector: Detector, images: Array, mirror: bool) -> Outp
     return {"logits": outputs["logits"], "features": outputs["features"], "unknown_score": score}
 
 
-def _infer_tile(images: Array, tile: Array, model: Model, detector: Detector, mirror: bool) -> Any:
+def _infer_batch(images: Array, _: Array, model: Model, detector: Detector, mirror: bool) -> Any:
+    """`infer` as `map_batches` calls it, with the number of the batch."""
     return infer(model, detector, images, mirror)
 
 

@@ -32,11 +32,16 @@ def keys_of(cls: Any) -> list[str]:
 
 def build(cls: type[T], values: Mapping[str, Any], kind: str) -> T:
     """`cls(**values)`, where `kind` says in errors whose keys these are."""
-    hints = typing.get_type_hints(cls, include_extras=True)
+    return cls(**checked(cls, values, kind))
+
+
+def checked(cls: Any, values: Mapping[str, Any], kind: str) -> dict[str, Any]:
+    """`values` in the types of those fields of `cls`."""
+    hints = typing.get_type_hints(cls, include_extras=True) if values else {}
     for key in values:
         if key not in keys_of(cls):
             raise unknown_name(kind, str(key), keys_of(cls))
-    return cls(**{key: _checked(key, value, hints[key]) for key, value in values.items()})
+    return {key: _checked(key, value, hints[key]) for key, value in values.items()}
 
 
 def check_fields(instance: Any, prefix: str = "") -> None:

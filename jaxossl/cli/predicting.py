@@ -32,12 +32,9 @@ def evaluate(
 ) -> None:
     """Measure a model on labeled images. Classes that it was not trained on are unknown."""
     from jaxossl import runtime
-    from jaxossl.data import open_test
-    from jaxossl.evaluation.metrics import measure
     from jaxossl.review.summary import evaluation_summary
 
-    model = _join(run)
-    metrics = measure(model.score_together(open_test(test, model.classes)))
+    metrics = _join(run).evaluate(test, together=True)
     if runtime.is_writer():
         print(json.dumps({"test": metrics}, indent=2) if as_json else evaluation_summary(metrics))
 
@@ -60,11 +57,12 @@ def suggest(
 
 def analyze(run: Run, images: Images, out: TableOut = None) -> None:
     """Write each image's Jacobian norm, margin, local Lipschitz constant and PAF's bounds."""
-    from jaxossl import api, theory
+    from jaxossl import theory
     from jaxossl.data import open_source
+    from jaxossl.runs.models import load_predictor
 
     _check_table_target(out, run, images)
-    model = api.load(run)
+    model = load_predictor(run.expanduser())
     if model.format is None:
         raise InputError(f"{run} takes embeddings, and analyze needs pixels. Give a run on images.")
     read = model.read(open_source(images, labeled=False))
@@ -75,12 +73,12 @@ def analyze(run: Run, images: Images, out: TableOut = None) -> None:
 
 def _join(run: Path, out: Path | None = None, source: str | None = None) -> "Predictor":
     """Join the job's other hosts, if any. The writer checks `out`, and sends them the model."""
-    from jaxossl import api, hosts
-    from jaxossl.runs.models import NO_CLASSIFIER
+    from jaxossl import hosts
+    from jaxossl.runs.models import NO_CLASSIFIER, load_predictor
 
     def load() -> "Predictor":
         _check_table_target(out, run, source)
-        if not (model := api.load(run)).classes:
+        if not (model := load_predictor(run.expanduser())).classes:
             raise InputError(NO_CLASSIFIER)
         return model
 

@@ -1,4 +1,4 @@
-"""Commands that train: demo, train and methods."""
+"""Commands that lead to a run: demo, train, embed and methods."""
 
 import json
 import time
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jaxossl.cli.options import IMAGES, Assignments, Data, Json, RunOut
+from jaxossl.cli.options import IMAGES, Assignments, Data, Images, Json, RunOut
 from jaxossl.review.stored import POOL, REPORT
 
 
@@ -66,14 +66,31 @@ def train(
 
 
 def _train(config: Any, out: Path, kept: bool, **arguments: Any) -> None:
+    from jaxossl import runtime
     from jaxossl.review.summary import summary
     from jaxossl.runs.pipeline import run
 
-    _, metrics = run(config, out, **arguments)
-    if metrics is not None:
+    metrics = run(config, out, **arguments).metrics
+    if metrics is not None and runtime.is_writer():
         print(summary(metrics))
         if kept:
             print(f"\nWrote {out / POOL} and {out / REPORT}.")
+
+
+def embed(
+    images: Images,
+    out: Annotated[Path, Option(help="A new .npz, which `train` takes in place of the images.")],
+    backbone: Annotated[
+        str | None, Option(help="A pretrained one; by default facebook/dinov2-small.")
+    ] = None,
+    image_size: Annotated[
+        int | None, Option(help="Side in pixels; by default the backbone's own.")
+    ] = None,
+) -> None:
+    """Write the images' embeddings, paths and any labels. Unreadable images are listed apart."""
+    from jaxossl.runs.embedding import write_embeddings
+
+    write_embeddings(images, out, backbone, image_size)
 
 
 def methods(as_json: Json = False) -> None:
@@ -85,4 +102,4 @@ def methods(as_json: Json = False) -> None:
     print(json.dumps(listed, indent=2) if as_json else "\n".join(lines))
 
 
-COMMANDS = {"demo": demo, "train": train, "methods": methods}
+COMMANDS = {"demo": demo, "train": train, "embed": embed, "methods": methods}

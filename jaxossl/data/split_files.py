@@ -26,24 +26,31 @@ _SHAPE = 'It must look like {"labeled": [4, 17], "pool": [0, 9], "test": [0, 1]}
 def save_split(split: Split, path: str | Path, format: ImageFormat | None = None) -> None:
     """Write JSON that lists the images or, to an .npz, the images themselves in `format`."""
     path = Path(path)
-    parts = {"labeled": split.labeled, "pool": split.pool.with_labels(split.pool_truth)}
-    if split.test is not None:
-        parts["test"] = split.test
     with replacing(path) as partial:
         if path.suffix.lower() != ".npz":
-            listing = {name: _entries(source) for name, source in parts.items()}
-            partial.write_text(json.dumps({"classes": split.classes, **listing}))
+            partial.write_text(split_text(split))
             return
         if format is None and split.labeled.embedding_width is None:
             format = split.labeled.native_format()
         arrays: dict[str, Any] = {"class_names": np.array(split.classes)}
-        for name, source in parts.items():
+        for name, source in _parts(split).items():
             loaded = source.load(format)
             arrays[f"x_{name}"] = loaded.images
             if loaded.labels is not None:
                 arrays[f"y_{name}"] = class_numbers(loaded.labels, split.classes)
         with partial.open("wb") as file:
             np.savez(file, **arrays)
+
+
+def split_text(split: Split) -> str:
+    """The JSON that lists a split's images."""
+    listing = {name: _entries(source) for name, source in _parts(split).items()}
+    return json.dumps({"classes": split.classes, **listing})
+
+
+def _parts(split: Split) -> dict[str, Source]:
+    parts = {"labeled": split.labeled, "pool": split.pool.with_labels(split.pool_truth)}
+    return parts if split.test is None else parts | {"test": split.test}
 
 
 def _entries(source: Source) -> list[dict[str, Any]]:

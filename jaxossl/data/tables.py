@@ -33,6 +33,11 @@ def read_table(path: str | Path, required: Sequence[str] = ()) -> dict[str, list
         raise InputError(f"{path} is not UTF-8 text. Save it again as CSV UTF-8.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    return parse_table(text, required, path)
+
+
+def parse_table(text: str, required: Sequence[str], path: str | Path) -> dict[str, list[str]]:
+    """`read_table`, for the text of the file `path`."""
     try:
         delimiter, header_row, names = _find_header(text, required, path)
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)

@@ -1,6 +1,8 @@
 """Images with a model's verdict on each, and all that a finished run has found."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -27,8 +29,15 @@ class Scored:
         return np.array(self.classes)[self.logits.argmax(axis=1)]
 
     @property
+    def probabilities(self) -> Float[np.ndarray, "images classes"]:
+        """The softmax over the known classes. SciPy's would slow the start of `predict`."""
+        weights = np.exp(self.logits - self.logits.max(axis=1, keepdims=True))
+        return weights / weights.sum(axis=1, keepdims=True)
+
+    @property
     def confidence(self) -> Float[np.ndarray, " images"]:
-        return 1 / np.exp(self.logits - self.logits.max(axis=1, keepdims=True)).sum(axis=1)
+        """The max-softmax probability."""
+        return self.probabilities.max(axis=1)
 
     @property
     def is_unknown(self) -> Bool[np.ndarray, " images"]:
@@ -44,6 +53,17 @@ class Scored:
         }
 
 
+def typed_columns(cells: Mapping[str, list[str]]) -> dict[str, np.ndarray]:
+    """The `columns` of a `Scored` again, from their text in a CSV."""
+    return {
+        "path": np.array(cells["path"], str),
+        "label": np.array(cells["label"], str),
+        "confidence": np.array(cells["confidence"], np.float32),
+        "unknown_score": np.array(cells["unknown_score"], np.float32),
+        "is_unknown": np.array(cells["is_unknown"], str) == "true",
+    }
+
+
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
     """Accuracy with and without the pool, on the same `count` images of the kind `on`."""
@@ -56,18 +76,26 @@ class Comparison:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Results:
-    """What learning found.
+class Findings:
+    """The one result of a run, on pixels or on features. Its files and report are made from it.
 
     Attributes:
+        pool: Its labels are the hidden truth where a protocol knows it.
+        declared_unknown: The pool images that the user called unknown.
+        share: Of unknown images in the pool.
         held_out_accuracy: On `held_out_count` labeled images that the classifier was not fitted to.
         seconds: Of training, over all starts.
         notes: Sentences for the user.
+        files: The method's own storable objects for the run folder, by file name.
     """
 
+    method: str
+    backbone: str
     labeled: Scored
     pool: Scored
     test: Scored | None
+    declared_unknown: Bool[np.ndarray, " pool"]
+    cutoff: Cutoff
     share: Share | None
     held_out_accuracy: float | None
     held_out_count: int
@@ -75,17 +103,4 @@ class Results:
     steps: int
     seconds: float
     notes: tuple[str, ...]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Findings(Results):
-    """Everything that a run's files and its report are written from.
-
-    The pool's labels are the hidden truth where a protocol knows it. `declared_unknown` marks the
-    pool images that the user called unknown.
-    """
-
-    method: str
-    backbone: str
-    declared_unknown: Bool[np.ndarray, " pool"]
-    cutoff: Cutoff
+    files: Mapping[str, Any] = field(default_factory=dict)

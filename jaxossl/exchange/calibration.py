@@ -89,5 +89,5 @@ def with_anchors(teacher: Predictor, labeled: Source) -> Predictor:
     )
 
 
-def _project(images: Any, tile: Any, model: Model) -> Any:
+def _project(images: Any, number: Any, model: Model) -> Any:
     return model(images)["projection"]

@@ -56,7 +56,7 @@ def import_torch(purpose: str) -> Any:
 
 
 def read_checkpoint(path: Path, entry: str | None = None) -> Checkpoint:
-    """The network in `entry`; by default the moving average where there is one."""
+    """The network in `entry`; by default the EMA copy where there is one."""
     arrays, about = _read_safetensors(path) if _is_safetensors(path) else _read_pickle(path)
     arrays = {_WRAPPERS.sub("", key): array for key, array in arrays.items()}
     prefixes = {match[1].rstrip("."): match[1] for key in arrays if (match := _BLOCK.match(key))}

@@ -24,8 +24,8 @@ from jaxossl.models.network import Model, Network
 from jaxossl.models.scaling import Standardise
 from jaxossl.predictor import Predictor
 from jaxossl.runs import folder as run_folder
+from jaxossl.runs.backbone import LARGEST_SIDE, SMALLEST_SIDE
 from jaxossl.runs.models import load_predictor, save_predictor
-from jaxossl.runs.plan import LARGEST_SIDE, SMALLEST_SIDE
 
 log = logging.getLogger("jaxossl")
 SIDE = 32
@@ -50,7 +50,7 @@ def import_checkpoint(
     code_base(variant, {})
     if not path.is_file():
         raise InputError(f"There is no file {path}. Give a .safetensors or .pth checkpoint.")
-    _check_new(out)
+    run_folder.check_new(out)
     checkpoint = read_checkpoint(path, entry)
     base, about = code_base(variant, checkpoint.weights), checkpoint.about
     size = about.get("size", SIDE) if image_size is None else image_size
@@ -83,7 +83,7 @@ def import_checkpoint(
         predictor = calibrate(predictor, source)
 
     with run_folder.claim(out):
-        _check_new(out)
+        run_folder.check_new(out)
         run_folder.write_record(
             out,
             {"backbone": layout.name, "image_size": size},
@@ -98,11 +98,6 @@ def import_checkpoint(
     where = f" from the entry {checkpoint.entry}" if checkpoint.entry else ""
     log.info(f"Imported {layout.name}{where}, with {len(predictor.classes)} classes.")
     return load_predictor(out)
-
-
-def _check_new(out: Path) -> None:
-    if run_folder.existing_record(out) is not None:
-        raise InputError(f"--out {out} holds a run already. Give a new or empty folder.")
 
 
 def _read_network(

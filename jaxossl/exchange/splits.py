@@ -12,7 +12,7 @@ from jaxossl.data import Protocol, Source, Split, save_split
 from jaxossl.data.stores import FileStore
 from jaxossl.errors import InputError
 from jaxossl.runs.config import Config
-from jaxossl.runs.folder import SPLIT
+from jaxossl.runs.files import SPLIT
 from jaxossl.runs.inputs import file_digest
 from jaxossl.runs.models import load_predictor
 from jaxossl.runs.pipeline import open_split

@@ -23,6 +23,7 @@ class Supervised(Method):
     """
 
     uses_pool = False
+    has_frozen_form = True
 
     batch_size: int = 128
     rate: float = 0.02

@@ -1,32 +1,55 @@
 """The files that a finished run leaves. metrics.json comes last, so it marks the run as done."""
 
+import io
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxossl.data import write_table
 from jaxossl.evaluation.metrics import MEASURES, measure, share
 from jaxossl.evaluation.scored import Findings
+from jaxossl.paths import replacing
 from jaxossl.review.candidates import find_candidates
 from jaxossl.review.contents import review, skipped_images
 from jaxossl.review.ranking import rank
 from jaxossl.review.report import write_page
-from jaxossl.review.stored import METRICS, POOL, REVIEW, SKIPPED, SUGGESTIONS, write_json
+from jaxossl.review.stored import METRICS, POOL, REVIEW, SKIPPED, SUGGESTIONS, json_text
+
+
+def result_files(findings: Findings) -> dict[str, bytes]:
+    """The contents of the run's tables, its review and its metrics, by file name."""
+    candidates = find_candidates(findings)
+    texts = {
+        POOL: _csv(findings.pool.columns()),
+        SUGGESTIONS: json_text(rank(findings.pool, candidates)),
+        REVIEW: json_text(review(findings, candidates)),
+        METRICS: json_text(run_metrics(findings), indent=2),
+    }
+    if skipped := skipped_images(findings):
+        texts[SKIPPED] = _csv({key: [image[key] for image in skipped] for key in skipped[0]})
+    # A file name that is not Unicode appears in escapes.
+    return {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write `files`, and the report if they hold all that it needs."""
+    for name in sorted(files, key=lambda name: name == METRICS):
+        if name == METRICS and REVIEW in files:
+            write_page(folder, json.loads(files[METRICS]), json.loads(files[REVIEW]))
+        with replacing(folder / name) as partial:
+            partial.write_bytes(files[name])
 
 
 def write_results(folder: Path, findings: Findings) -> dict[str, Any]:
     """Write the run's tables, its report and its metrics, and return the metrics."""
-    write_table(folder / POOL, findings.pool.columns())
-    if skipped := skipped_images(findings):
-        columns = {key: [image[key] for image in skipped] for key in skipped[0]}
-        write_table(folder / SKIPPED, columns)
-    candidates = find_candidates(findings)
-    write_json(folder / SUGGESTIONS, rank(findings.pool, candidates))
-    metrics, reviewed = run_metrics(findings), review(findings, candidates)
-    write_json(folder / REVIEW, reviewed)
-    write_page(folder, metrics, reviewed)
-    write_json(folder / METRICS, metrics, indent=2)
-    return metrics
+    write_files(folder, files := result_files(findings))
+    return json.loads(files[METRICS])
+
+
+def _csv(columns: Mapping[str, Any]) -> str:
+    write_table(text := io.StringIO(), columns)
+    return text.getvalue()
 
 
 def run_metrics(findings: Findings) -> dict[str, Any]:

@@ -12,8 +12,12 @@ POOL, SKIPPED, REPORT = "pool.csv", "skipped.csv", "report.html"
 MAX_SUGGESTIONS = 2000
 
 
+def json_text(content: Any, indent: int | None = None) -> str:
+    return json.dumps(content, indent=indent, allow_nan=False) + "\n"
+
+
 def write_json(path: Path, content: Any, indent: int | None = None) -> None:
-    write_text(path, json.dumps(content, indent=indent, allow_nan=False) + "\n")
+    write_text(path, json_text(content, indent))
 
 
 def read_json(path: Path) -> Any:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.metadata
-import json
 import logging
 import shutil
 from collections.abc import Iterator, Mapping
@@ -15,14 +14,16 @@ import yaml
 
 from jaxossl.errors import InputError
 from jaxossl.paths import refuse_foreign, write_text
-from jaxossl.runs.config import Config
+from jaxossl.runs import objects
+from jaxossl.runs.config import KEYS, Config
+from jaxossl.runs.files import SPLIT
 from jaxossl.runs.record import CONFIG, FORMAT, RECORD, read_record
 from jaxossl.training.checkpoints import CHECKPOINTS, saved_steps
 from jaxossl.training.history import TENSORBOARD
 from jaxossl.training.history_file import HISTORY
 
 log = logging.getLogger("jaxossl")
-MODEL, SPLIT, LOCK = "model.safetensors", "split.json", ".lock"
+LOCK = ".lock"
 PACKAGES = ("jaxossl", "jax", "flax", "optax", "numpy")
 FREE_TO_CHANGE = ("checkpoint_seconds",)
 
@@ -31,6 +32,11 @@ def existing_record(folder: Path) -> dict[str, Any] | None:
     """The record of the run in `folder`, or None if a new run may start there."""
     refuse_foreign(folder, CONFIG)
     return read_record(folder) if (folder / CONFIG).exists() else None
+
+
+def check_new(folder: Path) -> None:
+    if existing_record(folder) is not None:
+        raise InputError(f"{folder} holds a run already. Give a new or empty folder.")
 
 
 @contextlib.contextmanager
@@ -72,14 +78,22 @@ def withdraw(folder: Path) -> None:
 
 def as_mapping(config: Config) -> dict[str, Any]:
     """`config` as a config file would hold it, with all of the method's settings spelled out."""
-    values = dataclasses.asdict(config)
-    values["settings"] = {config.method: dataclasses.asdict(config.build_method())}
-    return json.loads(json.dumps(values))
+    # `asdict` would drop the class of a field such as `detector=Energy()`, which tells runs apart.
+    fields_of = dataclasses.asdict if config.own_method is None else objects.fields_of
+    values = {key: getattr(config, key) for key in KEYS}
+    values["protocol"] = config.protocol and dataclasses.asdict(config.protocol)
+    values["settings"] = {config.method: fields_of(config.build_method())}
+    return objects.plain(values)
+
+
+def record_text(values: Mapping[str, Any], **about: Any) -> str:
+    """The contents of config.yaml. `about` describes the run."""
+    record = {**values, RECORD: {"format": FORMAT, "versions": _versions(), **about}}
+    return yaml.safe_dump(record, sort_keys=False, allow_unicode=True)
 
 
 def write_record(folder: Path, values: Mapping[str, Any], **about: Any) -> None:
-    record = {**values, RECORD: {"format": FORMAT, "versions": _versions(), **about}}
-    write_text(folder / CONFIG, yaml.safe_dump(record, sort_keys=False, allow_unicode=True))
+    write_text(folder / CONFIG, record_text(values, **about))
 
 
 def warn_of_other_setup(folder: Path, arithmetic: str | None) -> None:
@@ -106,7 +120,7 @@ def earlier_choices(folder: Path, record: Mapping[str, Any], config: Config) -> 
     if config.steps and config.steps == record.get("steps"):
         chosen |= {key: record[key] for key in ("images", "minutes")}
     stored = _flat(record)
-    for key, value in _flat(as_mapping(dataclasses.replace(config, **chosen))).items():
+    for key, value in _flat(as_mapping(config) | chosen).items():
         if key not in FREE_TO_CHANGE and stored.get(key) != value:
             now = "leaves it open" if value is None else f"has {value!r}"
             raise InputError(

@@ -1,42 +1,38 @@
-"""A run's data, decoded or embedded, and what its two ways of learning hand back."""
+"""A run's data, decoded or embedded for its backbone."""
 
 import hashlib
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import flax.linen as nn
 import numpy as np
 
 from jaxossl.data import ImageFormat, ImageSet, Source, Split
 from jaxossl.data.labels import class_numbers
 from jaxossl.errors import InputError
-from jaxossl.evaluation.scored import Findings, Results
+from jaxossl.evaluation.scored import Scored
 from jaxossl.frozen.embedding import embed_source
-from jaxossl.models.backbones import build_backbone, is_pretrained
+from jaxossl.models.backbones import build_backbone
 from jaxossl.models.pretrained import Pretrained, load_pretrained
-from jaxossl.predictor import Predictor
-from jaxossl.runs import plan as planning
+from jaxossl.runs.backbone import Backbone, choose_backbone, native_format
 from jaxossl.runs.config import Config
 
 log = logging.getLogger("jaxossl")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Outcome(Results):
-    """A trained predictor with its results, and the method's files for the run folder."""
-
-    predictor: Predictor
-    files: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Inputs:
-    """In a frozen run the three sets hold embeddings. `pool.labels` is None."""
+    """In a frozen run the three sets hold embeddings. `pool.labels` is None.
 
-    config: Config
+    Attributes:
+        module, format: The backbone and its input. Both are None for the user's own embeddings.
+    """
+
     split: Split
+    backbone: Backbone
+    module: nn.Module | None
     format: ImageFormat | None
     pretrained: Pretrained | None
     labeled: ImageSet
@@ -57,7 +53,8 @@ class Inputs:
         """A hash of each part of the split, which does not depend on where it is stored."""
         parts = {"labeled": self.labeled, "pool": self.pool, "test": self.test}
         digests = {name: None if part is None else part.digest() for name, part in parts.items()}
-        if self.config.frozen and self.pretrained:  # features vary in rounding from host to host
+        # Features vary in rounding from host to host, so their files are hashed instead.
+        if self.backbone.frozen and self.pretrained:
             sources = self.split.labeled, self.split.pool, self.split.test
             digests = {name: file_digest(s) for name, s in zip(parts, sources, strict=True)}
         return digests | {"declared unknown": _hash(np.flatnonzero(self.declared_unknown).tolist())}
@@ -71,37 +68,30 @@ class Inputs:
             f"{len(self.pool):,} unlabeled{test}.{skipped}"
         )
 
-    def findings(self, outcome: Outcome) -> Findings:
+    def with_pool_truth(self, pool: Scored) -> Scored:
         """The one place where the pool meets its hidden labels, after all learning is over."""
         truth = self.split.pool_truth
-        pool = replace(self.pool, labels=None if truth is None else truth[self.pool.kept])
-        results = {k: v for k, v in vars(outcome).items() if k not in ("predictor", "files")}
-        results["pool"] = replace(outcome.pool, images=pool)
-        return Findings(
-            **results,
-            method=self.config.method,
-            backbone=str(self.config.backbone),
-            declared_unknown=self.declared_unknown,
-            cutoff=outcome.predictor.cutoff,
-        )
+        labels = None if truth is None else truth[self.pool.kept]
+        return replace(pool, images=replace(self.pool, labels=labels))
 
 
 def load_inputs(config: Config, split: Split) -> Inputs:
-    """Load `split` for a config whose network is settled."""
-    assert config.backbone is not None
-    pretrained, format = None, None
-    if config.backbone != planning.EMBEDDINGS and is_pretrained(config.backbone):
-        if config.frozen:
-            log.info("Photos: embedding each once with %s, which stays frozen.", config.backbone)
-        pretrained = load_pretrained(config.backbone, config.image_size)
-        format, config = pretrained.format, replace(config, image_size=pretrained.format.size)
-    elif config.backbone != planning.EMBEDDINGS:
-        build_backbone(str(config.backbone))  # refuses a wrong name before any image is decoded
-        assert config.image_size is not None
-        format = ImageFormat(config.image_size, planning.native_format(split).channels)
+    """The backbone comes first, so that a wrong one is refused before any image is decoded."""
+    backbone = choose_backbone(config, split)
+    module, pretrained, format = None, None, None
+    if backbone.kind == "pretrained":
+        if backbone.frozen:
+            log.info("Photos: embedding each once with %s, which stays frozen.", backbone.name)
+        pretrained = load_pretrained(backbone.name, backbone.image_size)
+        module, format = pretrained.backbone, pretrained.format
+    elif backbone.kind == "untrained":
+        assert backbone.image_size is not None
+        own = config.own_backbone
+        module = build_backbone(backbone.name) if own is None else own
+        format = ImageFormat(backbone.image_size, native_format(split).channels)
 
     def load(source: Source) -> ImageSet:
-        if config.frozen and pretrained:
+        if backbone.frozen and pretrained:
             return embed_source(source, pretrained)
         return source.load(format)
 
@@ -111,8 +101,9 @@ def load_inputs(config: Config, split: Split) -> Inputs:
         raise InputError(f"Cannot read the labeled image {damaged}. Repair or remove it.")
     test = None if split.test is None else load(split.test)
     return Inputs(
-        config=config,
         split=split,
+        backbone=backbone,
+        module=module,
         format=format,
         pretrained=pretrained,
         labeled=labeled,

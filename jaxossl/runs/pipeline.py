@@ -8,25 +8,29 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxossl import hosts, memory, runtime, storage
+from jaxossl import hosts, memory, runtime
 from jaxossl.data import Split, protocol_split, save_split, user_split
+from jaxossl.data.split_files import split_text
 from jaxossl.errors import InputError
+from jaxossl.evaluation.scored import Findings
+from jaxossl.paths import write_text
 from jaxossl.predictor import Predictor
-from jaxossl.review.results import write_results
-from jaxossl.review.stored import METRICS, read_json
+from jaxossl.review.results import result_files, write_files, write_results
+from jaxossl.review.stored import METRICS
 from jaxossl.runs import folder as run_folder
-from jaxossl.runs import plan as planning
 from jaxossl.runs.config import Config
-from jaxossl.runs.from_features import FrozenJob
-from jaxossl.runs.from_pixels import TrainingJob
-from jaxossl.runs.inputs import Inputs, Outcome, load_inputs
-from jaxossl.runs.models import load_predictor, save_predictor
-from jaxossl.runs.record import RECORD
+from jaxossl.runs.files import SPLIT, Files, method_files, read_files
+from jaxossl.runs.from_features import fit_features
+from jaxossl.runs.from_pixels import train_network
+from jaxossl.runs.inputs import Inputs, load_inputs
+from jaxossl.runs.models import TrainedModel, load_predictor, save_predictor, with_files
+from jaxossl.runs.plan import Plan, make_plan
+from jaxossl.runs.record import CONFIG, RECORD
 from jaxossl.training.stopping import explaining_sigterm
 
 log = logging.getLogger("jaxossl")
-Job = FrozenJob | TrainingJob
 
 
 def open_split(
@@ -51,55 +55,71 @@ def open_split(
 
 def run(
     config: Config, out: Path | None, began: float | None = None, **sources: Any
-) -> tuple[Predictor, dict[str, Any] | None]:
-    """Train, or resume the run in `out`. Returns the model, and its metrics if they were written.
-
-    `sources` are those of `open_split`.
-    """
+) -> TrainedModel:
+    """Train, or resume the run in `out`. `sources` are those of `open_split`."""
     began = began or time.monotonic()
     with explaining_sigterm(), contextlib.ExitStack() as stack:
         hosts.connect()
         runtime.prepare()
         if out is None:
-            return _train(_plan(_load(config, sources), began), None).predictor, None
+            return _run_in_memory(_plan(config, _load(config, sources), began))
 
-        chosen = hosts.from_writer(lambda: _enter(stack, out, config))
-        inputs = _load(replace(config, **chosen or {}), sources)
-        if chosen is not None and hosts.from_writer(lambda: _is_finished(out, inputs)):
+        earlier = hosts.from_writer(lambda: _enter(stack, out, config))
+        # What an earlier start chose is now part of the request, so the plan comes out the same.
+        request = replace(config, **earlier or {})
+        inputs = _load(request, sources)
+        if earlier is not None and hosts.from_writer(lambda: _is_finished(out, inputs)):
             log.info("%s is finished already.", out)
-            metrics = read_json(out / METRICS) if runtime.is_writer() else None
-            return hosts.from_writer(lambda: load_predictor(out)), metrics
+            predictor = hosts.from_writer(lambda: load_predictor(out))
+        else:
+            predictor = _run_in_folder(_plan(request, inputs, began), out, is_new=earlier is None)
+        return with_files(predictor, _writers_files(out))
 
-        job = _plan(inputs, began)
-        try:
-            if chosen is None:
-                hosts.write_in(out, lambda: _write_record(out, config, job))
-            else:
-                hosts.from_writer(lambda: run_folder.warn_of_other_setup(out, job.arithmetic))
-            hosts.write_in(out, lambda: save_split(inputs.split, out / run_folder.SPLIT))
-            outcome = _train(job, out)
-        except Exception:
-            if chosen is None and runtime.is_writer():
-                run_folder.withdraw(out)
-            raise
-        metrics = hosts.write_in(out, lambda: _write_outcome(out, inputs, outcome))
-        return outcome.predictor, metrics if runtime.is_writer() else None
+
+def _run_in_memory(plan: Plan) -> TrainedModel:
+    predictor, findings = _carry_out(plan, None)
+    texts = {CONFIG: _record(plan), SPLIT: split_text(plan.inputs.split)}
+    files = {name: text.encode() for name, text in texts.items()}
+    return with_files(predictor, {**files, **method_files(findings), **result_files(findings)})
+
+
+def _run_in_folder(plan: Plan, out: Path, is_new: bool) -> Predictor:
+    try:
+        if is_new:
+            hosts.write_in(out, lambda: write_text(out / CONFIG, _record(plan)))
+        else:
+            hosts.from_writer(lambda: run_folder.warn_of_other_setup(out, _arithmetic(plan)))
+        hosts.write_in(out, lambda: save_split(plan.inputs.split, out / SPLIT))
+        predictor, findings = _carry_out(plan, out)
+    except Exception:
+        if is_new and runtime.is_writer():
+            run_folder.withdraw(out)
+        raise
+    hosts.write_in(out, lambda: save_predictor(predictor, out))
+    hosts.write_in(out, lambda: write_files(out, method_files(findings)))
+    hosts.write_in(out, lambda: write_results(out, findings))
+    return predictor
 
 
 def _enter(stack: contextlib.ExitStack, out: Path, config: Config) -> dict[str, Any] | None:
     """Lock `out`. Returns the choices of the run there, or None if this is a new run."""
     run_folder.existing_record(out)  # someone else's folder gets not even a lock file
     stack.enter_context(run_folder.claim(out))
-    record = run_folder.existing_record(out)
-    return record and run_folder.earlier_choices(out, record, config)
+    if (record := run_folder.existing_record(out)) is None:
+        return None
+    earlier = run_folder.earlier_choices(out, record, config)
+    if config.own_method is not None or config.own_backbone is not None:
+        log.warning(
+            f"{out} holds this run already, so it does not start anew. Your classes count by their "
+            "names and fields alone: if you have changed their code, give another `out`."
+        )
+    return earlier
 
 
 def _load(config: Config, sources: dict[str, Any]) -> Inputs:
-    split = open_split(config, **sources)
-    config = planning.choose_network(config, split)
-    inputs = load_inputs(config, split)
+    inputs = load_inputs(config, open_split(config, **sources))
     if jax.process_count() > 1:
-        hosts.check_same((inputs.config, inputs.digests))
+        hosts.check_same((run_folder.as_mapping(config), inputs.backbone, inputs.digests))
     return inputs
 
 
@@ -115,43 +135,50 @@ def _is_finished(out: Path, inputs: Inputs) -> bool:
     return (out / METRICS).exists()
 
 
-def _plan(inputs: Inputs, began: float) -> Job:
-    with _out_of_memory(inputs.config):
-        job = FrozenJob(inputs) if inputs.config.frozen else TrainingJob(inputs, began)
+def _plan(config: Config, inputs: Inputs, began: float) -> Plan:
+    with _out_of_memory(config.batch_scale):
+        plan = make_plan(config, inputs, began)
     log.info(inputs.describe())
-    log.info(job.describe())
-    return job
+    log.info(plan.describe())
+    return plan
 
 
-def _train(job: Job, out: Path | None) -> Outcome:
-    with _out_of_memory(job.config):
-        outcome = job.run(out)
-    for note in outcome.notes:
+def _carry_out(plan: Plan, out: Path | None) -> tuple[Predictor, Findings]:
+    with _out_of_memory(plan.choices().get("batch_scale")):
+        predictor, findings = train_network(plan, out) if plan.training else fit_features(plan)
+    for note in findings.notes:
         log.info(note)
-    return outcome
+    return predictor, findings
 
 
-def _out_of_memory(config: Config) -> contextlib.AbstractContextManager[None]:
+def _out_of_memory(batch_scale: float | None) -> contextlib.AbstractContextManager[None]:
     return memory.explained(
         "Or give a smaller --image-size, or smaller batches with "
-        f"--set batch_scale={(config.batch_scale or 1) / 2:g}."
+        f"--set batch_scale={(batch_scale or 1) / 2:g}."
     )
 
 
-def _write_record(out: Path, asked: Config, job: Job) -> None:
-    run_folder.write_record(
-        out,
-        run_folder.as_mapping(job.config),
+def _record(plan: Plan) -> str:
+    """The config.yaml of a new run."""
+    asked = run_folder.as_mapping(plan.config)
+    planned = asked | plan.choices()
+    return run_folder.record_text(
+        planned,
         devices=runtime.describe_devices(),
-        arithmetic=job.arithmetic,
-        split=job.inputs.digests,
-        chosen=planning.chosen_keys(asked, job.config),
-        paper_schedule=asked.steps == "paper",
+        arithmetic=_arithmetic(plan),
+        split=plan.inputs.digests,
+        chosen=[key for key in asked if planned[key] != asked[key]],
+        paper_schedule=plan.config.steps == "paper",
     )
 
 
-def _write_outcome(out: Path, inputs: Inputs, outcome: Outcome) -> dict[str, Any]:
-    save_predictor(outcome.predictor, out)
-    for name, value in outcome.files.items():
-        storage.save(value, out / name)
-    return write_results(out, inputs.findings(outcome))
+def _arithmetic(plan: Plan) -> str | None:
+    return plan.training.arithmetic if plan.training else None
+
+
+def _writers_files(out: Path) -> Files:
+    """Only the writer can see the folder. It sends the other hosts each file as an array."""
+    arrays = hosts.from_writer(
+        lambda: {name: np.frombuffer(data, np.uint8) for name, data in read_files(out).items()}
+    )
+    return {name: array.tobytes() for name, array in arrays.items()}

@@ -1,31 +1,29 @@
-"""Fills in what a config leaves open, from the data and the hardware."""
+"""The plan of a run: its request, and every choice that the request left open. It never changes."""
 
-import dataclasses
 import functools
 import logging
 import math
 import time
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from jaxossl import memory, runtime
-from jaxossl.augment import symmetry
-from jaxossl.data import ImageFormat, ImageSet, Split
-from jaxossl.data.source import concatenate
-from jaxossl.errors import InputError
 from jaxossl.methods import Method, Stage, Task, optimizers
-from jaxossl.models.backbones import is_pretrained
-from jaxossl.models.pretrained import DEFAULT_BACKBONE
+from jaxossl.models.network import training_arithmetic
+from jaxossl.models.portable import check_storable
 from jaxossl.runs.config import Config
+from jaxossl.runs.inputs import Inputs
+from jaxossl.runs.task import hold_out, task_of
 from jaxossl.training import schedule
 from jaxossl.training.rehearsal import Rehearsal
+from jaxossl.training.step import Chunk
+from jaxossl.training.weights import network_of
 
 log = logging.getLogger("jaxossl")
-EMBEDDINGS = "embeddings"
-FROZEN_METHODS = ("sieve", "supervised")
-PHOTO_SIDE = 96  # larger images are photos
-SMALLEST_SIDE, LARGEST_SIDE = 8, 1024
+TRAINING_KEYS = ("steps", "images", "minutes", "batch_scale", "optimizer", "mirror", "turns")
 CPU_BATCH = 256  # images a step; for one budget of images, more and smaller steps learn more
 FINE_TUNING_BATCH = 128.0  # at 224 pixels, more would not fit a modest GPU
 SMALLEST_STREAM = 2
@@ -34,86 +32,131 @@ GPU_STEPS = 10_000
 EPOCHS = 150  # more passes than this over a small data set gain nothing
 
 
-def choose_network(config: Config, split: Split) -> Config:
-    """Settle `backbone`, `frozen` and, unless the backbone has its own, `image_size`."""
-    can_freeze = config.method in FROZEN_METHODS
-    if split.labeled.embedding_width is not None:
-        if not can_freeze or config.backbone not in (None, EMBEDDINGS) or config.frozen is False:
-            raise InputError(
-                "Embeddings need no backbone, and suit only the methods sieve and supervised. "
-                "Leave out --backbone and --method, or give images."
-            )
-        return replace(config, backbone=EMBEDDINGS, frozen=True)
+@dataclass(frozen=True)
+class Batches:
+    """The settings `optimizer` and `batch_scale`, which adapt a method's stages to the run."""
 
-    size = config.image_size or (config.protocol.image_size if config.protocol else None)
-    if size and not SMALLEST_SIDE <= size <= LARGEST_SIDE:
-        raise InputError(f"image_size is {size}. Give {SMALLEST_SIDE} to {LARGEST_SIDE}.")
-    seen = size or native_format(split).size
-    backbone, frozen = config.backbone, config.frozen
-    if backbone is None and (frozen or (seen > PHOTO_SIDE and can_freeze)):
-        backbone, frozen = DEFAULT_BACKBONE, frozen is not False
-    backbone = backbone or ("small" if runtime.on_cpu() or seen <= 16 else "wrn-28-2")
-    if not is_pretrained(backbone):
-        size = size or int(np.clip(seen, SMALLEST_SIDE, 64 if runtime.on_cpu() else PHOTO_SIDE))
-    elif frozen is None:
-        asks_to_train = config.steps or config.images
-        frozen = can_freeze and runtime.on_cpu() and not asks_to_train
-    if frozen and not (can_freeze and is_pretrained(backbone)):
-        raise InputError(
-            f"frozen=true needs a pretrained backbone and the method sieve or supervised, not "
-            f"{backbone} and {config.method}. Change them, or leave out frozen."
+    optimizer: str
+    batch_scale: float
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Training:
+    """How a network is trained.
+
+    Attributes:
+        task: Its held-out labels are hidden. `every_label` is the same task with none hidden.
+        chunks: The stages' compiled steps. Training reuses what planning has compiled.
+        arithmetic: The name of the dtype in which the backbone trains.
+    """
+
+    task: Task
+    every_label: Task
+    batches: Batches
+    stages: Sequence[Stage]
+    chunks: Sequence[Chunk]
+    steps: int
+    arithmetic: str
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Plan:
+    """All that a run will do. `training` is None for a run on fixed features."""
+
+    config: Config
+    method: Method
+    inputs: Inputs
+    training: Training | None
+
+    def choices(self) -> dict[str, Any]:
+        """The values that the run uses for the keys that a config may leave open."""
+        backbone, format, training = self.inputs.backbone, self.inputs.format, self.training
+        size = format.size if format else backbone.image_size
+        choices = {"backbone": backbone.name, "frozen": backbone.frozen, "image_size": size}
+        if training is None:
+            return choices
+        symmetries = {"mirror": training.task.mirror, "turns": training.task.turns}
+        return {**choices, "steps": training.steps, **vars(training.batches), **symmetries}
+
+    def describe(self) -> str:
+        method, backbone, training = self.config.method, self.inputs.backbone.name, self.training
+        if training is None:
+            return f"Fitting {method} to fixed features, backbone {backbone}."
+        task, scale = training.task, training.batches.batch_scale
+        side, scaled = task.image_shape[0], "" if scale == 1 else f", batches × {scale:g}"
+        return (
+            f"Training {method} on {runtime.describe_devices()} in {training.arithmetic}: "
+            f"backbone {backbone}, {side}×{side} pixels, {training.steps:,} steps{scaled}, "
+            f"{'with' if task.mirror else 'no'} flips, {len(task.held_out)} labels held out."
         )
-    return replace(config, backbone=backbone, frozen=bool(frozen), image_size=size)
 
 
-def native_format(split: Split) -> ImageFormat:
-    """The labeled images' size, in colour if they or the pool's are."""
-    labeled = split.labeled.native_format()
-    both = concatenate([split.labeled, split.pool]).native_format()
-    return replace(labeled, channels=max(labeled.channels, both.channels))
+def make_plan(config: Config, inputs: Inputs, began: float) -> Plan:
+    """A bad request fails here, before anything is written. `minutes` count from `began`."""
+    method, training = config.build_method(), None
+    if inputs.backbone.frozen:
+        _warn_of_unused_settings(config, inputs)
+    else:
+        training = _plan_training(config, method, inputs, began)
+    return Plan(config=config, method=method, inputs=inputs, training=training)
 
 
-def choose_symmetry(
-    config: Config, labeled: ImageSet, labels: np.ndarray, pool: ImageSet
-) -> Config:
-    def sample(count: int) -> slice:
-        return slice(None, None, max(1, math.ceil(count / symmetry.SAMPLE)))
-
-    few = sample(len(labeled))
-    images = np.concatenate([labeled.images[few], pool.images[sample(len(pool))]])
-    evidence, mirror = (images, labeled.images[few], labels[few]), config.mirror
-    mirror = symmetry.may_mirror(*evidence) if mirror is None else mirror
-    return replace(config, mirror=mirror, turns=config.turns or symmetry.use_of_turns(*evidence))
+def _warn_of_unused_settings(config: Config, inputs: Inputs) -> None:
+    given = [key for key in TRAINING_KEYS if getattr(config, key) is not None]
+    if given := given + list(config.settings):
+        remedy = " To fine-tune instead, give --set frozen=false." if inputs.pretrained else ""
+        log.warning(
+            f"Ignoring {', '.join(given)}: no network is trained on fixed features.{remedy}"
+        )
 
 
-def choose_batches(config: Config, method: Method, task: Task) -> tuple[Config, Rehearsal]:
-    """Settle `optimizer` and `batch_scale`. The rehearsal holds the stages that they give."""
-    optimizer = config.optimizer or ("fine-tune" if task.pretrained else "method")
-    config, size = (
-        replace(config, optimizer=optimizer),
-        schedule.images_per_step(method.stages(task)),
+def _plan_training(config: Config, method: Method, inputs: Inputs, began: float) -> Training:
+    every_label = task_of(config, inputs)
+    counts = method.hold_out(np.bincount(inputs.labels), config.protocol is not None)
+    task = hold_out(every_label, counts, inputs)
+    network = network_of(method.stages(task)[-1], task)
+    check_storable(network, task.image_shape)
+    batches, rehearsal = choose_batches(config, method, task)
+    return Training(
+        task=task,
+        every_label=every_label,
+        batches=batches,
+        stages=rehearsal.stages,
+        chunks=rehearsal.chunks,
+        steps=choose_steps(config, method, rehearsal, began),
+        arithmetic=training_arithmetic(network),
     )
+
+
+def choose_batches(config: Config, method: Method, task: Task) -> tuple[Batches, Rehearsal]:
+    """Batches that suit the device and fit its memory, and a rehearsal of the stages they give."""
+    optimizer = config.optimizer or ("fine-tune" if task.pretrained else "method")
+
+    @functools.cache
+    def scaled(scale: float) -> tuple[Batches, Rehearsal]:
+        batches = Batches(optimizer, scale)
+        return batches, Rehearsal(task, planned_stages(config, method, task, batches))
+
     if config.batch_scale is not None:
-        return config, Rehearsal(task, planned_stages(config, method, task))
+        return scaled(config.batch_scale)
+    size = schedule.images_per_step(method.stages(task))
     if task.pretrained:
         target = FINE_TUNING_BATCH / 2 if runtime.on_cpu() else FINE_TUNING_BATCH
     else:
         target = CPU_BATCH if runtime.on_cpu() and config.steps != "paper" else size
     scale = 0.5 ** max(0, round(math.log2(size / target)))
 
-    @functools.cache
-    def halved(times: int) -> tuple[Config, Rehearsal]:
-        return choose_batches(replace(config, batch_scale=scale / 2**times), method, task)
-
-    largest = max(stream.size for stage in halved(0)[1].stages for stream in stage.streams)
-    times = memory.halvings(lambda times: halved(times)[1].programs(), largest // SMALLEST_STREAM)
+    largest = max(stream.size for stage in scaled(scale)[1].stages for stream in stage.streams)
+    times = memory.halvings(
+        lambda times: scaled(scale / 2**times)[1].programs(), largest // SMALLEST_STREAM
+    )
     if times:
         log.info(f"The batches are divided by {2**times}, to fit the device's memory.")
-    return halved(times)
+    return scaled(scale / 2**times)
 
 
-def choose_steps(config: Config, method: Method, rehearsal: Rehearsal, began: float) -> Config:
-    """Settle `steps`. `began` is when `minutes` started to count."""
+def choose_steps(config: Config, method: Method, rehearsal: Rehearsal, began: float) -> int:
+    """The steps of the whole run. `minutes` count from `began`."""
     task, stages = rehearsal.task, rehearsal.stages
     per_step = schedule.images_per_step(stages)
 
@@ -132,13 +175,13 @@ def choose_steps(config: Config, method: Method, rehearsal: Rehearsal, began: fl
         if task.pretrained:
             images /= 50 if runtime.on_cpu() else 10
         steps = max(sum(stage.floor for stage in stages), int(round(images / per_step, -1)))
-    schedule.stage_steps(stages, steps)
-    return replace(config, steps=steps)
+    schedule.stage_steps(stages, steps)  # refuses too few steps for the stages
+    return steps
 
 
-def planned_stages(config: Config, method: Method, task: Task) -> list[Stage]:
+def planned_stages(config: Config, method: Method, task: Task, batches: Batches) -> list[Stage]:
     """The method's stages, with the run's batch scale and choice of optimiser."""
-    scale = config.batch_scale or 1.0
+    scale = batches.batch_scale
     replacements = {
         "muon": optimizers.muon(),
         "sgd": optimizers.sgd(),
@@ -149,14 +192,9 @@ def planned_stages(config: Config, method: Method, task: Task) -> list[Stage]:
         streams = tuple(
             replace(s, size=max(SMALLEST_STREAM, round(s.size * scale))) for s in stage.streams
         )
-        optimizer = replacements.get(config.optimizer or "method", stage.optimizer)
-        if config.optimizer == "fine-tune" and stage.backbone is not None:
+        optimizer = replacements.get(batches.optimizer, stage.optimizer)
+        if batches.optimizer == "fine-tune" and stage.backbone is not None:
             optimizer = stage.optimizer  # this stage's own backbone is not pretrained
         return replace(stage, streams=streams, optimizer=optimizer)
 
     return [planned(stage) for stage in method.stages(task)]
-
-
-def chosen_keys(asked: Config, plan: Config) -> list[str]:
-    names = (field.name for field in dataclasses.fields(Config))
-    return [name for name in names if getattr(asked, name) != getattr(plan, name)]

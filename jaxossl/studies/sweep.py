@@ -12,7 +12,7 @@ from jaxossl.paths import refuse_foreign
 from jaxossl.review.stored import METRICS
 from jaxossl.runs import folder as run_folder
 from jaxossl.runs import pipeline
-from jaxossl.runs import plan as planning
+from jaxossl.runs.backbone import choose_backbone
 from jaxossl.runs.config import Config
 from jaxossl.studies.manifest import MANIFEST, write_manifest
 from jaxossl.studies.study import Runs
@@ -69,7 +69,7 @@ def _check_splits(runs: Runs, data: Path | None) -> None:
         configs = [config for _, config in runs if config.protocol == protocol]
         split = pipeline.open_split(configs[0], data)
         for config in {(c.method, c.backbone, c.frozen, c.image_size): c for c in configs}.values():
-            planning.choose_network(config, split)
+            choose_backbone(config, split)
 
 
 def _attempt(config: Config, folder: Path, data: Path | None) -> str | None:

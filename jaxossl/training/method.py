@@ -40,6 +40,7 @@ class Method(abc.ABC):
 
     paper_steps: ClassVar[int] = 10_000  # the whole published schedule
     uses_pool: ClassVar[bool] = True
+    has_frozen_form: ClassVar[bool] = False  # whether jaxossl.frozen stands in on fixed features
 
     @abc.abstractmethod
     def stages(self, task: Task) -> list[Stage]:

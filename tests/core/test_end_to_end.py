@@ -15,9 +15,8 @@ import jaxossl
 from jaxossl import runtime
 from jaxossl.data import user_split
 from jaxossl.runs.config import SHIPPED, resolve
-from jaxossl.runs.from_pixels import TrainingJob
 from jaxossl.runs.inputs import load_inputs
-from jaxossl.runs.plan import choose_network
+from jaxossl.runs.plan import make_plan
 from jaxossl.training.trainer import Trainer
 from tests.helpers import open_set, run_cli, shapes
 
@@ -164,10 +163,12 @@ def test_a_pools_copy_of_a_held_out_image_is_not_trained_on():
     images, _ = data["labeled"]
     config = resolve(None, QUICK)
     split = user_split(data["labeled"], np.concatenate([data["unlabeled"], images]))
-    job = TrainingJob(load_inputs(choose_network(config, split), split), began=0)
-    memory = Trainer(job.task, job.method.stages(job.task), 120).first_state().memory
+    planned = make_plan(config, load_inputs(config, split), began=0).training
+    memory = Trainer(planned.task, planned.stages, 120).first_state().memory
     drawn = np.flatnonzero(memory["pool"])
-    np.testing.assert_array_equal(np.setdiff1d(np.arange(24, 144), drawn), 120 + job.task.held_out)
+    np.testing.assert_array_equal(
+        np.setdiff1d(np.arange(24, 144), drawn), 120 + planned.task.held_out
+    )
 
 
 def test_embeddings_need_no_backbone(tmp_path):

@@ -118,7 +118,7 @@ def test_a_sweep_outlasts_failures_and_a_stop_and_then_skips_what_is_done(study,
     monkeypatch.setattr(
         pipeline, "open_split", lambda *a, **k: loads.append(1) or open_split(*a, **k)
     )
-    monkeypatch.setattr(pipeline, "TrainingJob", None)
+    monkeypatch.setattr(pipeline, "make_plan", None)
     sweep(good, out, data)
     assert len(loads) == 1
 

@@ -112,9 +112,9 @@ def planned(name, backbone, **overrides):
     config = resolve(name, overrides)
     task = task_of([0, 1] * 400 + [-1] * 23_000, backbone, (32, 32, 3))
     method = config.build_method()
-    config, rehearsal = plan.choose_batches(config, method, task)
-    config = plan.choose_steps(config, method, rehearsal, 0)
-    return rehearsal.stages, schedule.stage_steps(rehearsal.stages, config.steps)
+    _, rehearsal = plan.choose_batches(config, method, task)
+    steps = plan.choose_steps(config, method, rehearsal, 0)
+    return rehearsal.stages, schedule.stage_steps(rehearsal.stages, steps)
 
 
 def test_on_an_accelerator_the_configs_plan_the_papers_run(monkeypatch):

@@ -61,6 +61,8 @@ class Sieve(Method):
     temperature: Positive = 0.3
     unlabeled_weight: float = 2.0
 
+    has_frozen_form = True
+
     def hold_out(self, counts: np.ndarray, on_protocol: bool) -> np.ndarray:
         """A tenth of each class, and up to a fifth where labels are few."""
         share = np.clip(120 / counts.sum(), 0.1, 0.2)

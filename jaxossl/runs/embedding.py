@@ -1,0 +1,86 @@
+"""Embeddings on their own, for `jaxossl embed`: computed once, and given to any number of runs."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxossl import hosts, runtime
+from jaxossl.data import ImageSet, Source, open_source
+from jaxossl.errors import InputError
+from jaxossl.frozen.embedding import embed_source
+from jaxossl.models.backbones import is_pretrained
+from jaxossl.models.pretrained import DEFAULT_BACKBONE, load_pretrained
+from jaxossl.paths import replacing
+from jaxossl.runs.backbone import check_image_size
+
+log = logging.getLogger("jaxossl")
+
+
+def embed_images(source: Source, backbone: str | Path | None, image_size: int | None) -> ImageSet:
+    """The embeddings of the readable images. Every host of a job must make the same call."""
+    backbone = DEFAULT_BACKBONE if backbone is None else backbone
+    if not (isinstance(backbone, str | Path) and is_pretrained(str(backbone))):
+        raise InputError(
+            f"{backbone!s:.80} is not a pretrained backbone, so it has no weights to embed with. "
+            f"Give a name on Hugging Face, such as {DEFAULT_BACKBONE}, or a folder of weights."
+        )
+    check_image_size(image_size)
+    if source.embedding_width is not None:
+        raise InputError("The data holds embeddings already. Give images.")
+    if not len(source):
+        raise InputError("There are no images to embed. Check the path.")
+    hosts.connect()
+    runtime.prepare()
+    return embed_source(source, load_pretrained(backbone, image_size and int(image_size)))
+
+
+def write_embeddings(images: Any, out: Path, backbone: str | None, image_size: int | None) -> None:
+    """Write an .npz that `train` reads. It names the image of each row, and those left out."""
+    hosts.connect()
+    hosts.from_writer(lambda: _check_target(out))
+    embedded = embed_images(_open_with_any_labels(images), backbone, image_size)
+    if not len(embedded):
+        raise InputError(f"There is no readable image to embed: {embedded.first_skipped()}.")
+    arrays: dict[str, Any] = {
+        "embeddings": embedded.images,
+        "paths": np.array(embedded.paths, str),
+        "skipped": np.array([path for path, _ in embedded.skipped], str),
+    }
+    if embedded.labels is not None:
+        arrays["labels"] = embedded.labels
+    if embedded.skipped:
+        log.warning(
+            f"Skipping {embedded.first_skipped()}. Later rows move up: in {out.name}, the array "
+            "`paths` names the image of each row, and `skipped` those that have none."
+        )
+
+    def write() -> None:
+        _check_target(out)
+        with replacing(out) as partial, partial.open("wb") as file:
+            np.savez(file, **arrays)
+
+    hosts.write_in(out.parent, write)
+    labels = "no labels" if embedded.labels is None else "their labels"
+    count, width = embedded.images.shape
+    log.info(f"Wrote {count:,} embeddings of width {width} to {out}, with {labels}.")
+
+
+def _open_with_any_labels(images: Any) -> Source:
+    bare = open_source(images, labeled=False)
+    try:
+        labeled = open_source(images, labeled=True)
+    except InputError as error:  # the images opened, so only their labels can be at fault
+        log.info(f"Found no labels, so the file will suit only --unlabeled. For labels: {error}")
+        return bare
+    if repeats := len(bare) - len(labeled):
+        log.warning(f"{repeats:,} rows repeat an image. Each image gets one row; `paths` names it.")
+    return labeled
+
+
+def _check_target(out: Path) -> None:
+    if out.suffix.lower() != ".npz" or not out.parent.is_dir():
+        raise InputError(f"Cannot write {out}. Give the name of an .npz in an existing folder.")
+    if out.exists():
+        raise InputError(f"{out} exists. Remove it, or give another --out.")
