@@ -102,7 +102,7 @@ class Predictor:
         return source.load(self.format)
 
     def _arrays(self, images: ImageSet, mesh: Mesh | None) -> dict[str, np.ndarray]:
-        runtime.prepare()
+        runtime.warn_of_old_gpu()
         # An empty set is scored as one blank image, cut off again, to get the arrays' shapes.
         pixels = images.images if len(images) else np.zeros((1, *self.input_shape), np.float32)
         arguments = pixels.__getitem__, np.arange(len(pixels)), self.model, self.detector

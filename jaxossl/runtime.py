@@ -1,7 +1,6 @@
-"""The process's set-up: allocator, compilation cache, arithmetic and device mesh."""
+"""The devices that JAX sees: their kind, their arithmetic and their mesh."""
 
 import contextvars
-import ctypes
 import functools
 import importlib.metadata
 import logging
@@ -17,9 +16,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxossl.paths import cache_folder
+from jaxossl import process
 
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 ONEDNN_OPTIONS = {
     "xla_cpu_experimental_onednn_custom_call": True,
     "xla_cpu_prefer_vector_width": 512,
@@ -30,22 +28,14 @@ CUDNN, CUDNN_CAPABILITY, LAST_CUDNN_FOR_OLD_GPUS = "nvidia-cudnn-cu12", 7.5, (9,
 _WITH_ONEDNN = contextvars.ContextVar("with_onednn", default=False)
 
 
-@functools.cache
 def prepare() -> None:
-    """Called once, before training or predicting. A cache that the user chose is kept."""
-    if platform.libc_ver()[0] == "glibc":
-        # XLA's CPU back end frees its buffers after every call. Left to itself, glibc returns them
-        # to the kernel, and a third of a step goes to page faults.
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_ARENA_MAX, 1)
-        mallopt(M_MMAP_MAX, 0)
-        mallopt(M_TRIM_THRESHOLD, -1)  # never
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("compiled")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-    warn_of_old_gpu()
+    """Tune the process for good, as a benchmark may. Library code uses `process.tuned` instead."""
+    process.claim()
+    with process.tuned():
+        warn_of_old_gpu()
 
 
+@functools.cache
 def warn_of_old_gpu() -> None:
     """Say so if the installed cuDNN has no code for this GPU. Its own error names no cause."""
     if (compute_capability() or CUDNN_CAPABILITY) >= CUDNN_CAPABILITY:

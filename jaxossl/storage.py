@@ -75,7 +75,9 @@ def describe(value: Any, arrays: dict[str, np.ndarray], where: str = "") -> Any:
     if isinstance(value, tuple | list):
         return [describe(item, arrays, f"{where}/{index}") for index, item in enumerate(value)]
     if isinstance(value, Mapping):
-        return {"dict": {k: describe(item, arrays, f"{where}/{k}") for k, item in value.items()}}
+        # A slash within a key is escaped, as slashes separate the levels of an array's name.
+        places = {key: f"{where}/{str(key).replace('/', '%2F')}" for key in value}
+        return {"dict": {key: describe(item, arrays, places[key]) for key, item in value.items()}}
     if _CLASSES.get(type(value).__name__) is not type(value):
         raise NotStorableError(type(value).__name__)
     stored: Any = value

@@ -27,9 +27,10 @@ hypothesis.settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache():
-    from jaxossl import runtime  # after the environment above is set
+    from jaxossl import process  # after the environment above is set
 
-    runtime.prepare()
+    with process.tuned():
+        yield
 
 
 @pytest.fixture(scope="session")

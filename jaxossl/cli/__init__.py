@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from jaxossl import process
 from jaxossl.cli import exchange, predicting, studies, training
 from jaxossl.errors import InputError, RunError
 
@@ -21,6 +22,7 @@ for group in (training, predicting, studies, exchange):
 
 
 def main() -> None:
+    process.claim()
     log = logging.getLogger("jaxossl")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)

@@ -29,7 +29,7 @@ def crosscheck(
 
     import jax
 
-    from jaxossl import runtime
+    from jaxossl import process, runtime
     from jaxossl.crosscheck import checks
     from jaxossl.crosscheck.bench import Bench
     from jaxossl.errors import unknown_name
@@ -39,11 +39,11 @@ def crosscheck(
     for part in parts:
         if part not in PARTS:
             raise unknown_name("part", part, PARTS)
-    runtime.prepare()
+    runtime.warn_of_old_gpu()
     table = Table()
     for part in parts:
         logging.getLogger("jaxossl").info("Checking %s.", part)
-        with jax.default_matmul_precision("highest"), torch.random.fork_rng([]):
+        with process.tuned(), jax.default_matmul_precision("highest"), torch.random.fork_rng([]):
             torch.manual_seed(seed)
             bench = Bench(depth, width, teacher_width, image_size, batch_size, float64, seed)
             for quantity, ours, theirs, tolerance in by_name[part](bench):

@@ -7,7 +7,7 @@ from jaxossl.data.protocol import Protocol
 from jaxossl.data.sampling import protocol_split
 from jaxossl.data.source import Source
 from jaxossl.data.split_files import save_split
-from jaxossl.data.splits import Split, open_test, user_split
+from jaxossl.data.splits import Split, SplitArrays, open_test, user_split
 from jaxossl.data.tables import read_table, write_table
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Protocol",
     "Source",
     "Split",
+    "SplitArrays",
     "open_source",
     "open_test",
     "protocol_split",

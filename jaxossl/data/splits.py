@@ -2,17 +2,33 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxossl.data.labels import has_class, natural_order
+from jaxossl.data.images import ImageFormat
+from jaxossl.data.labels import class_numbers, has_class, natural_order
 from jaxossl.data.opening import is_table, open_source
 from jaxossl.data.source import Source, check_same_kind, concatenate
 from jaxossl.errors import InputError, some
 
 log = logging.getLogger("jaxossl")
+
+
+class SplitArrays(NamedTuple):
+    """A split in memory. Images are uint8, of shape (N, size, size, channels).
+
+    A label is a position in `Split.classes`, or −1 for an unknown class. `pool_labels` is the truth
+    that only a protocol knows, and is for evaluation alone. What a split lacks is None.
+    """
+
+    labeled: np.ndarray
+    labels: np.ndarray
+    pool: np.ndarray
+    pool_labels: np.ndarray | None
+    test: np.ndarray | None
+    test_labels: np.ndarray | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +57,32 @@ class Split:
         """With nothing declared unknown. Any labels that `pool` has become its hidden truth."""
         hidden, declared = pool.with_labels(None), np.zeros(len(pool), bool)
         return cls(tuple(classes), labeled, hidden, test, pool.labels, declared)
+
+    def native_format(self) -> ImageFormat:
+        """The labeled images' size, in colour if they or the pool's are."""
+        labeled = self.labeled.native_format()
+        both = concatenate([self.labeled, self.pool]).native_format()
+        return replace(labeled, channels=max(labeled.channels, both.channels))
+
+    def arrays(self, image_size: int | None = None) -> SplitArrays:
+        """Decode every part, by default at the labeled images' size, for your own training loop.
+
+        Images that cannot be read are left out, with a warning.
+        """
+        format = self.native_format()
+        format = format if image_size is None else replace(format, size=image_size)
+
+        def load(source: Source | None) -> tuple[Any, Any]:
+            if source is None:
+                return None, None
+            found = source.load(format)
+            if found.skipped:
+                log.warning(f"Skipping {found.first_skipped()}.")
+            names = found.labels
+            return found.images, None if names is None else class_numbers(names, self.classes)
+
+        pool = self.pool.with_labels(self.pool_truth)
+        return SplitArrays(*load(self.labeled), *load(pool), *load(self.test))
 
 
 def user_split(labeled: Any, unlabeled: Any = None, test: Any = None) -> Split:

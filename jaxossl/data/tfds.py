@@ -15,6 +15,7 @@ import filelock
 import numpy as np
 from PIL import Image
 
+from jaxossl import process
 from jaxossl.data import images, lsun
 from jaxossl.data.cache import file_stamp, short_hash
 from jaxossl.data.labels import label_names
@@ -109,6 +110,7 @@ class TfdsStore(Store):
 
     encoded = True
 
+    @process.root_logger_kept()
     def __init__(self, dataset: str, split: str) -> None:
         import tensorflow_datasets as tfds
 

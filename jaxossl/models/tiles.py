@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxossl import memory, runtime
+from jaxossl import dispatch, memory, process, runtime
 
 Take = Callable[[np.ndarray], Any]  # row numbers to images
 FEW = 8  # so few images get a tile of their own size class, not a full one
@@ -44,6 +44,7 @@ def _compiled(
     return jit(run, static_argnums=3, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
+@process.tuned()
 @memory.explained()
 def map_batches(
     function: Callable[..., Any],
@@ -79,7 +80,7 @@ def map_batches(
     def results() -> Iterator[Any]:
         previous = None
         for number in range(math.ceil(len(rows) / size)):
-            result = run(*inputs(number, size))
+            result = dispatch.run_here(run, *inputs(number, size))
             if previous is not None:
                 yield previous  # one tile behind, so that the device never waits for the host
             previous = result

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxossl import hosts, memory, runtime, storage
+from jaxossl import hosts, memory, process, runtime, storage
 from jaxossl.data import Split, protocol_split, save_split, user_split
 from jaxossl.errors import InputError
 from jaxossl.predictor import Predictor
@@ -22,7 +22,7 @@ from jaxossl.runs.from_features import FrozenJob
 from jaxossl.runs.from_pixels import TrainingJob
 from jaxossl.runs.inputs import Inputs, Outcome, load_inputs
 from jaxossl.runs.models import load_predictor, save_predictor
-from jaxossl.runs.record import RECORD
+from jaxossl.runs.record import RECORD, raise_format
 from jaxossl.training.stopping import explaining_sigterm
 
 log = logging.getLogger("jaxossl")
@@ -57,9 +57,9 @@ def run(
     `sources` are those of `open_split`.
     """
     began = began or time.monotonic()
-    with explaining_sigterm(), contextlib.ExitStack() as stack:
+    with process.tuned(), explaining_sigterm(), contextlib.ExitStack() as stack:
         hosts.connect()
-        runtime.prepare()
+        runtime.warn_of_old_gpu()
         if out is None:
             return _train(_plan(_load(config, sources), began), None).predictor, None
 
@@ -76,6 +76,7 @@ def run(
                 hosts.write_in(out, lambda: _write_record(out, config, job))
             else:
                 hosts.from_writer(lambda: run_folder.warn_of_other_setup(out, job.arithmetic))
+                hosts.write_in(out, lambda: raise_format(out))
             hosts.write_in(out, lambda: save_split(inputs.split, out / run_folder.SPLIT))
             outcome = _train(job, out)
         except Exception:

@@ -6,8 +6,9 @@ from typing import Any
 import yaml
 
 from jaxossl.errors import InputError
+from jaxossl.paths import write_text
 
-FORMAT = 1
+FORMAT = 2  # in format 1, a checkpoint was one packed byte array
 CONFIG = "config.yaml"
 RECORD = "run"  # the part of it that describes the run rather than asks for it
 
@@ -26,6 +27,14 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} is not a jaxossl run: it has no {CONFIG} written by one.")
     check_format(folder, about["format"])
     return record
+
+
+def raise_format(folder: Path) -> None:
+    """Mark a resumed run as of this format, as its next checkpoints will be."""
+    record = read_record(folder)
+    if record[RECORD]["format"] < FORMAT:
+        record[RECORD]["format"] = FORMAT
+        write_text(folder / CONFIG, yaml.safe_dump(record, sort_keys=False, allow_unicode=True))
 
 
 def check_format(folder: Path, format: int) -> None:

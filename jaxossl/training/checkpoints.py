@@ -1,27 +1,22 @@
-"""Orbax checkpoints of everything that a run needs to go on exactly."""
+"""A run's checkpoints: when one is due, which one to resume, and what to do about damage."""
 
-import contextlib
 import errno
-import hashlib
 import itertools
 import logging
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from jaxossl import hosts, storage
+from jaxossl import hosts
 from jaxossl.errors import InputError
+from jaxossl.training import orbax_format
 
 log = logging.getLogger("jaxossl")
 CHECKPOINTS = "checkpoints"  # in the run folder
-KEPT = 2  # so that a damaged newest one has a predecessor
-CHEAP_SAVE_SECONDS = 0.5
-CHECKSUM_BYTES = 32  # SHA-256
+CHEAP_SAVE_SECONDS = 0.5  # after a slower save, the next one is due later in proportion
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -48,7 +43,7 @@ class Checkpoints:
         if step == self.step:
             return
         began = time.monotonic()
-        hosts.write_in(self._folder, lambda: self._write(step, storage.pack(tree)))
+        hosts.write_in(self._folder, lambda: self._write(step, tree))
         now, self.step = time.monotonic(), step
         self._due = now + self._seconds * max(1, (now - began) / CHEAP_SAVE_SECONDS)
 
@@ -57,35 +52,22 @@ class Checkpoints:
         self.step, tree = hosts.from_writer(self._newest_sound)
         return tree
 
-    def _write(self, step: int, packed: bytes) -> None:
-        # Orbax spends milliseconds on every array, and refuses empty ones: it gets one buffer.
-        buffer = np.frombuffer(hashlib.sha256(packed).digest() + packed, np.uint8)
+    def _write(self, step: int, tree: Mapping[str, Any]) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
-            with _orbax() as checkpointer:
-                checkpointer.save(self._folder / str(step), {"bytes": buffer})
+            orbax_format.write(self._folder, step, tree)
         except ValueError as error:  # TensorStore quotes the system's error in a long text
             reasons = (text for text in map(os.strerror, NO_ROOM) if text in str(error))
             raise OSError(next(reasons, str(error))) from error
-        finally:  # what this save or a killed one left half done
+        finally:  # Orbax would leave a failed save on a disk that is already full
             for unfinished in self._folder.glob("*.orbax-checkpoint-tmp*"):
                 shutil.rmtree(unfinished, ignore_errors=True)
-        for old in saved_steps(self._folder)[KEPT:]:
-            shutil.rmtree(self._folder / str(old))
-
-    def _read(self, step: int) -> dict[str, Any]:
-        with _orbax() as checkpointer:
-            buffer = checkpointer.restore(self._folder / str(step))["bytes"].tobytes()
-        checksum, packed = buffer[:CHECKSUM_BYTES], buffer[CHECKSUM_BYTES:]
-        if hashlib.sha256(packed).digest() != checksum:
-            raise ValueError("its checksum does not match")
-        return storage.unpack(packed)
 
     def _newest_sound(self) -> tuple[int | None, dict[str, Any] | None]:
         damaged: list[int] = []
         for step in saved_steps(self._folder):
             try:
-                tree = self._read(step)
+                tree = orbax_format.read(self._folder / str(step))
             except Exception:  # damage surfaces as any of a dozen kinds of error
                 log.debug("Cannot read checkpoint %d.", step, exc_info=True)
                 damaged.append(step)
@@ -93,7 +75,7 @@ class Checkpoints:
             for newer in damaged:
                 self._set_aside(newer, step)
             return step, tree
-        if damaged:  # they stay in place, lest the next start quietly begin again
+        if damaged:  # they stay in place, or the next start would quietly train from step 0
             raise InputError(
                 f"Every checkpoint in {self._folder} is damaged (steps "
                 f"{', '.join(map(str, damaged))}). Restore that folder from a copy, or move it "
@@ -109,20 +91,3 @@ class Checkpoints:
             f"The checkpoint of step {step:,} is damaged, and was set aside as {aside}. "
             f"Falling back to that of step {sound:,}."
         )
-
-
-@contextlib.contextmanager
-def _orbax() -> Iterator[Any]:
-    """A checkpointer that waits for no other host and keeps its log to itself."""
-    import orbax.checkpoint as ocp
-
-    alone = ocp.options.MultiprocessingOptions(active_processes={0})
-    its_log = logging.getLogger("absl")
-    level = its_log.level
-    its_log.setLevel(logging.CRITICAL)
-    try:
-        handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
-        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-            yield checkpointer
-    finally:
-        its_log.setLevel(level)

@@ -17,7 +17,7 @@ TENSORBOARD = "tensorboard"
 
 @dataclass
 class Tally:
-    """What the next entry is made of. It is checkpointed, so resuming changes no entry."""
+    """Running sums for the history's next entry. Checkpoints hold them, so resuming is exact."""
 
     steps: int = 0
     totals: dict[str, float] = field(default_factory=dict)  # of the loss's terms
@@ -68,7 +68,8 @@ class History:
         events = board / f"events.out.tfevents.{time.time_ns()}"  # read in the order of their names
         self._events = RecordWriter(self._board.enter_context(events.open("wb")))
         self._event(file_version="brain.Event:2")
-        self._event(step=resumed_at + 1, session_log={"status": "START"})  # hides redone steps
+        # After this event, TensorBoard hides what older files hold for the steps to be redone.
+        self._event(step=resumed_at + 1, session_log={"status": "START"})
 
     def _event(self, **fields: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event

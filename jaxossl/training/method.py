@@ -19,6 +19,7 @@ class Verdict:
     """What a method concludes from its final model.
 
     Attributes:
+        detector: Gives each image its unknown score.
         cutoff, share: A method's own estimates. Left out, they come from the held-out labels, or
             else from the pool's scores.
         notes: Sentences for the user.
@@ -59,4 +60,5 @@ class Method(abc.ABC):
         return 560_000
 
     def finish(self, run: Round) -> Verdict:
+        """Choose the detector, given the final model. The default is max-softmax."""
         return Verdict()

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxossl import runtime
+from jaxossl import dispatch, runtime
 from jaxossl.training import schedule
 from jaxossl.training.rounds import Task
 from jaxossl.training.stage import Stage
@@ -77,7 +77,8 @@ class Rehearsal:
 
         def run() -> int:
             nonlocal state
-            state, _ = chunk(state, *self._inputs(sampler, int(state.step), length))
+            inputs = self._inputs(sampler, int(state.step), length)
+            state, _ = dispatch.run_here(chunk, state, *inputs)
             jax.block_until_ready(state)
             return length
 

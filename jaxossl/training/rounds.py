@@ -18,7 +18,8 @@ from jaxossl.scores.detectors import Detector, passes_of
 
 Rows = Int[np.ndarray, " rows"]
 # All that a method carries from step to step, in arrays of fixed shapes. It starts with "labels"
-# (one for each row of the image table, −1 in the pool) and the row weights "labeled" and "pool".
+# (one for each row of the image table, −1 in the pool), and with "labeled" and "pool", which hold
+# each row's sampling weight.
 Memory = dict[str, Any]
 
 
@@ -32,8 +33,8 @@ class Task:
         held_out, held_out_labels: Labeled images hidden in the pool. No loss may use their labels.
         held_out_copies: Pool rows with the pixels of a held-out image.
         declared_unknown: Pool rows that the user marked as belonging to no known class.
-        mirror: Whether a mirrored image is still a likely image of its class.
-        turns: What quarter turns of the images are good for.
+        mirror: Whether an image that is flipped left to right is still a likely image of its class.
+        turns: How rotations by 90 degrees may be used on these images.
         pretrained: The backbone's starting "params" and "batch_stats", and the "constants" of its
             input scaling.
     """
@@ -71,7 +72,7 @@ class Task:
 
     @property
     def light_and_heavy(self) -> tuple[augment.View, augment.View]:
-        """The light and the heavy view that suit these images."""
+        """The weak and the strong augmentation that suit these images."""
         return light_and_heavy(self.mirror, self.turns)
 
     def spread(self, rows: Rows, values: Any = 1.0) -> np.ndarray:
@@ -91,14 +92,18 @@ class Task:
 
 @dataclass(kw_only=True)
 class Round:
-    """The run at rest. A method changes `memory`, `archive` and `log` in place.
+    """The run between two steps, as a stage's callbacks see it.
+
+    A method changes `memory`, `archive` and `log` in place.
 
     Attributes:
-        model: The stage's averaged model. In `start` and `begin`, the one that it starts from.
+        model: The stage's EMA model. In `start` and `begin`, the one that it starts from.
         finished: The final model of each earlier stage, by the stage's name.
         memory: NumPy arrays that enter the step. After `begin`, their shapes are fixed.
         archive: Arrays and numbers that only the host needs. It lasts across stages.
         log: Numbers for the history.
+        progress: The share of the stage's steps that are done.
+        rng: This round's random generator, which a resumed run repeats.
         index: The number of this round within the stage, from 0.
         sample: As much of the pool as can be scanned in a small share of a round's time: all of it
             in a long run, else a new draw each round.
@@ -124,7 +129,7 @@ class Round:
     ) -> dict[str, np.ndarray]:
         """The features and every head's output for one `view` of `rows`, in evaluation mode.
 
-        It has training's arithmetic, or with `exact` the float32 of predictions.
+        It computes in training's dtype, or with `exact` in full float32, as predictions do.
         """
         seed = np.uint32(self.rng.integers(2**32))
         model = model or self.model
@@ -139,11 +144,11 @@ class Round:
 
 
 def _outputs(
-    images: Array, tile: Array, model: Model, seed: Array, view: augment.View, mirror: bool
+    images: Array, batch_number: Array, model: Model, seed: Array, view: augment.View, mirror: bool
 ) -> Outputs:
-    key = jax.random.fold_in(jax.random.key(seed), tile)
+    key = jax.random.fold_in(jax.random.key(seed), batch_number)
     return model(view(key, images, mirror=mirror), runtime.training_dtype())  # float32 if exact
 
 
-def _scores(images: Array, tile: Array, model: Model, detector: Detector) -> Array:
+def _scores(images: Array, batch_number: Array, model: Model, detector: Detector) -> Array:
     return detector(model, images, model(images))

@@ -8,7 +8,8 @@ import numpy as np
 from jaxossl.errors import InputError
 from jaxossl.training.stage import Stage
 
-# A scanned image costs about a third of a trained one, so scanning takes a seventh of the time.
+# A round scans at most this many images for each one that it trains on. A scanned image costs about
+# a third of a trained one, so scanning takes a seventh of the run's time.
 SCANNED_PER_TRAINED = 0.5
 SMALLEST_SCAN = 2048
 
@@ -21,6 +22,7 @@ def stage_steps(stages: Sequence[Stage], steps: int) -> list[int]:
         )
     shares = np.array([stage.share for stage in stages], float)
     floors = np.array([stage.floor for stage in stages], float)
+    # A run that is too short for the floors shrinks them all, down to one step each.
     floors = 1 + (floors - 1) * min(1, (steps - len(stages)) / max(1, (floors - 1).sum()))
     wanted = steps * shares / shares.sum()
     surplus = np.maximum(wanted - floors, 0)

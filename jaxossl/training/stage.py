@@ -19,18 +19,18 @@ if TYPE_CHECKING:
     import optax
 
 Terms = dict[str, Array]  # named scalars, which the trainer sums and logs
-# It takes the stage's steps as a traced value, so runs of any length share one compiled step.
+# The number of steps is a traced value, so that runs of any length share one compiled step.
 Optimizer = Callable[[Array], "optax.GradientTransformation"]
 
 
 @dataclass(frozen=True)
 class Stream:
-    """`size` rows a step, drawn with replacement, and the views made of each.
+    """A batch of `size` rows at each step, drawn with replacement, and its augmented views.
 
     Attributes:
         source: The entry of the memory that holds each row's sampling weight. It is read anew
             after every refresh. While all are 0, the pool is drawn from: see `Batch.drawn`.
-        passes: How often the loss runs each view through the network, for budgets of images.
+        passes: How often the loss runs each view through the network. Budgets of images count this.
     """
 
     source: str
@@ -96,12 +96,17 @@ class Stage:
     """A stretch of training with one network, one loss and fixed shapes. It compiles once.
 
     Attributes:
+        streams: The batches that each step draws.
+        heads: The heads on the backbone's features, by name. "logits" is the classifier.
+        loss: Returns named scalars, whose sum is minimised, and the memory for the next step.
+        optimizer: Makes the Optax optimiser from the stage's number of steps.
         share, floor: Its part of the run's steps, and the fewest steps worth taking.
         ceiling: The most steps worth taking. The first stage gets the rest.
         backbone: Replaces the run's backbone.
+        scaling: Normalises the images before the backbone.
         inherit: Start from the previous stage's backbone, and its heads of the same name.
-        average: The decay of the moving average that is scanned and kept; 0 keeps the live weights.
-            Early in a stage the horizon is a tenth of the steps taken, so short runs catch up.
+        average: The decay of the weights' EMA, which scans and the final model use. With 0 they use
+            the live weights. Early in a stage, the EMA spans only a tenth of the steps taken.
         frozen: Whether the parameter at a path such as ("backbone", "conv1", "kernel") is fixed.
         start: Changes the variables that the stage starts from.
         begin: Fills the memory before the first step.

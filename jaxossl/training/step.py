@@ -14,8 +14,9 @@ from jaxtyping import Array
 from jaxossl import runtime
 from jaxossl.models.network import Model, Network, Variables, jit_for
 from jaxossl.models.tiles import to_float
-from jaxossl.training.rounds import Memory
+from jaxossl.training.rounds import Memory, Task
 from jaxossl.training.stage import Batch, Net, Stage, Terms
+from jaxossl.training.weights import network_of
 
 PerStream = tuple[Any, ...]  # one array for each of the stage's streams
 Views = dict[str, Array]
@@ -23,13 +24,22 @@ Views = dict[str, Array]
 
 @flax.struct.dataclass
 class State:
-    """All that changes within a stage."""
+    """All that changes within a stage.
+
+    Attributes:
+        step, steps: The steps taken, and the stage's length.
+        key: The stage's random key, as raw data. Each step folds its number into it.
+        variables: The live "params", and the other collections such as "batch_stats".
+        ema: The exponential moving average of `variables`, or None if the stage keeps none.
+        optimizer: The Optax state.
+        memory: What the method carries from step to step.
+    """
 
     step: Array
     steps: Array
-    key: Array  # the stage's, as raw data; each step folds its number into it
+    key: Array
     variables: Variables
-    average: Variables | None
+    ema: Variables | None
     optimizer: Any
     memory: Memory
 
@@ -42,22 +52,29 @@ class Learner:
     network: Network
     mirror: bool
 
+    @classmethod
+    def of(cls, stage: Stage, task: Task) -> "Learner":
+        """The learner of `stage`, on the task's backbone unless the stage has its own."""
+        return cls(stage, network_of(stage, task), task.mirror)
+
     def first_state(self, variables: Variables, memory: Memory, steps: Any, key: Any) -> State:
         return State(
             step=jnp.zeros((), jnp.int32),
             steps=jnp.asarray(steps, jnp.int32),
             key=key,
             variables=variables,
-            average=variables if self.stage.average else None,
+            ema=variables if self.stage.average else None,
             optimizer=self.stage.optimizer(steps).init(variables["params"]),
             memory=memory,
         )
 
     def model(self, state: State) -> Model:
-        return Model(self.network, state.average or state.variables)
+        """The network with the EMA of its weights, or the live ones if the stage keeps no EMA."""
+        return Model(self.network, state.ema or state.variables)
 
     def views(self, key: Array, step: Array, images: PerStream) -> Views:
-        """Every view of each stream's uint8 `images`."""
+        """Augment each stream's uint8 `images` into all of its views. `key` is raw key data."""
+        # Views take the even numbers and `step` the odd ones, so they never share a key.
         key = jax.random.fold_in(jax.random.wrap_key_data(key), 2 * step)
         sources = [
             (name, view, runtime.split_batch(to_float(pixels)))
@@ -101,13 +118,13 @@ class Learner:
         updates = self._freeze(updates, jnp.zeros_like)
         variables = {"params": optax.apply_updates(params, updates), **moved}
 
-        average = state.average
-        if average is not None:
-            rate = jnp.maximum(1 - stage.average, 10 / (10 + state.step))
-            average = jax.tree.map(lambda old, new: old + rate * (new - old), average, variables)
-        return State(
-            state.step + 1, state.steps, state.key, variables, average, optimizer, memory
-        ), terms
+        ema = state.ema
+        if ema is not None:
+            # The EMA decays faster at first, so that a short run forgets its random start.
+            weight = jnp.maximum(1 - stage.average, 10 / (10 + state.step))
+            ema = jax.tree.map(lambda old, new: old + weight * (new - old), ema, variables)
+        after = State(state.step + 1, state.steps, state.key, variables, ema, optimizer, memory)
+        return after, terms
 
     def _batch(self, state: State, rows: PerStream, views: Views, key: Array) -> Batch:
         streams = list(zip(self.stage.streams, rows, strict=True))

@@ -1,4 +1,4 @@
-"""SIGTERM ends a run at once, unless there are steps to save: then it is a request to save them."""
+"""During training, SIGTERM asks the run to save and stop. Otherwise it ends the process."""
 
 import contextlib
 import logging
@@ -21,7 +21,7 @@ class StoppedError(RunError):
 def stop_requests() -> Iterator[Callable[[], bool]]:
     """Yield a function that tells whether SIGTERM or Ctrl-C has come.
 
-    A signal that the block does not answer with an exception is passed on when it ends.
+    If the block ends without an exception, the signal goes on to its earlier handler.
     """
     received: list[int] = []
     with _handling((signal.SIGTERM, signal.SIGINT), lambda number, _: received.append(number)):
@@ -36,7 +36,7 @@ def explaining_sigterm() -> Iterator[None]:
 
     def leave(*_: Any) -> NoReturn:
         log.error("Error: Stopped, with no steps left to save. The same command resumes the work.")
-        # An exception could be swallowed wherever it lands, and every write survives a kill.
+        # Any library could catch an exception here. Exiting at once is safe, as writes are atomic.
         os._exit(1)
 
     unhandled = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL

@@ -33,9 +33,14 @@ def image_table(labeled: np.ndarray, pool: np.ndarray, on_device: bool | None = 
 
 
 class Sampler:
-    """Draws on the host from the seed and the step alone, so all device counts see one batch."""
+    """Draws each stream's rows with replacement, by the sampling weights in `memory`.
 
-    def __init__(self, streams: tuple[Stream, ...], memory: Memory, seed: tuple[int, ...]) -> None:
+    A draw depends only on `seed` and the step, so any number of devices gets the same batches.
+    """
+
+    def __init__(
+        self, streams: tuple[Stream, ...], memory: Memory, seed: tuple[int, ...] = (0,)
+    ) -> None:
         def cumulative(source: str) -> np.ndarray:
             weights = np.asarray(memory[source])
             totals = np.cumsum(

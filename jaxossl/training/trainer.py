@@ -14,32 +14,38 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxossl import hosts, runtime
+from jaxossl import dispatch, hosts, process, runtime
 from jaxossl.errors import RunError
 from jaxossl.models.network import Model
 from jaxossl.training import schedule
 from jaxossl.training.checkpoints import CHECKPOINTS, Checkpoints
 from jaxossl.training.history import History, Tally
 from jaxossl.training.progress import Meter
-from jaxossl.training.rounds import Memory, Round, Task
+from jaxossl.training.rounds import Round, Task
 from jaxossl.training.stage import Stage, Terms
+from jaxossl.training.start import BATCHES, Place
 from jaxossl.training.step import Chunk, Learner, State, compile_chunk
 from jaxossl.training.stopping import StoppedError, stop_requests
 from jaxossl.training.table import Sampler
-from jaxossl.training.weights import network_of, starting_variables
 
 log = logging.getLogger("jaxossl")
-HISTORY_ENTRIES = 100  # a stage
-CHUNK_STEPS, CHUNK_BYTES = 25, 2**28  # on an accelerator, whichever is less
-INITIAL, BATCHES, ROUNDS = range(3)  # independent random streams
+HISTORY_ENTRIES = 100  # about this many for each stage
+# A chunk is the steps of one compiled call. On an accelerator it stays within both of these limits.
+CHUNK_STEPS, CHUNK_BYTES = 25, 2**28
 
 
 class Trainer:
     """Trains `stages` in order. With a `folder`, it resumes from the newest checkpoint there.
 
     Every random draw is a function of the seed, the stage and the step, and a checkpoint is taken
-    before a step's refresh, so a resumed run repeats an unbroken one exactly. `chunks` are those of
-    another trainer of the same stages, which has compiled them already.
+    before a step's refresh, so a resumed run repeats an unbroken one exactly.
+
+    Args:
+        steps: The length of the whole run, which the stages share.
+        folder: Where to keep checkpoints and the history. Without it, nothing is written.
+        checkpoint_seconds: The time between checkpoints.
+        chunk_steps: The steps of one compiled call. By default 1 on a CPU, else up to 25.
+        chunks: Those of another trainer of the same stages, which has compiled them already.
     """
 
     def __init__(
@@ -52,10 +58,10 @@ class Trainer:
         chunk_steps: int | None = None,
         chunks: Sequence[Chunk] | None = None,
     ) -> None:
-        runtime.prepare()
+        runtime.warn_of_old_gpu()
         self.task, self.stages, self.folder = task, stages, folder
         self.lengths = schedule.stage_steps(stages, steps)
-        self.learners = [Learner(stage, network_of(stage, task), task.mirror) for stage in stages]
+        self.learners = [Learner.of(stage, task) for stage in stages]
         self.chunks = chunks or [compile_chunk(learner) for learner in self.learners]
         self.chunk_steps = chunk_steps
         self.checkpoints = folder and Checkpoints(folder / CHECKPOINTS, checkpoint_seconds)
@@ -67,9 +73,10 @@ class Trainer:
 
     @property
     def seconds(self) -> float:
-        """Time spent on the steps that count, over all starts."""
+        """Training time over all starts of the run, without the steps that had to be redone."""
         return time.monotonic() - self._began
 
+    @process.tuned()
     def train(self) -> Round:
         """Run to the end, and return the final round for `Method.finish`."""
         state = self._resume()
@@ -92,20 +99,7 @@ class Trainer:
 
     def first_state(self) -> State:
         """The current stage's state before its first step."""
-        task, learner, stage = self.task, self.learners[self.number], self.stages[self.number]
-        rng = np.random.default_rng([task.seed, self.number, INITIAL])
-        previous = next(reversed(self.finished.values()), None)
-        variables = starting_variables(stage, task, int(rng.integers(2**32)), previous)
-        memory = task.first_memory()
-        run = self._round_of(Model(learner.network, variables), memory, -1, self.archive)
-        if stage.start is not None:
-            run.model = Model(learner.network, stage.start(variables, run))
-        if stage.begin is not None:
-            stage.begin(run)
-        key = rng.integers(2**32, size=2, dtype=np.uint32)
-        steps = self.lengths[self.number]
-        build = jax.jit(learner.first_state, out_shardings=runtime.replicated())
-        return build(run.model.variables, run.memory, steps, key)
+        return self._place().first_state(self.archive)
 
     def _run_stage(
         self, state: State, stop: Callable[[], bool], meter: Meter, history: History | None
@@ -125,12 +119,13 @@ class Trainer:
                 sampler = self.sampler(state)
             count = min(length, pauses[bisect.bisect(pauses, step)] - step)
             rows = sampler.draw(step, length)
-            state, terms = chunk(state, rows, tuple(map(self.task.take, rows)), count)
+            images = tuple(map(self.task.take, rows))
+            state, terms = dispatch.run_here(chunk, state, rows, images, count)
             step += count
             running.append((terms, count, step))
             stopping, due = hosts.anyone(stop(), bool(self.checkpoints and self.checkpoints.due()))
             saving, logging_now = stopping or due or step == steps, step == steps or step in entries
-            # Between pauses the host is one chunk ahead of the device, and never more.
+            # Reading a chunk's terms waits for it, so the last stays unread while training goes on.
             while len(running) > (0 if saving or logging_now or step in refreshes else 1):
                 self._count(*running.pop(0))
             if logging_now:
@@ -145,18 +140,20 @@ class Trainer:
         return state
 
     def chunk_length(self) -> int:
+        """The most steps that one compiled call of the current stage takes."""
         if self.chunk_steps is not None:
             return self.chunk_steps
         step_bytes = 4 * self.stages[self.number].images_per_step * math.prod(self.task.image_shape)
         return 1 if runtime.on_cpu() else int(np.clip(CHUNK_BYTES // step_bytes, 1, CHUNK_STEPS))
 
     def sampler(self, state: State) -> Sampler:
+        """What draws the current stage's batches, by the sampling weights in `state`."""
         seed = self.task.seed, self.number, BATCHES
         return Sampler(self.stages[self.number].streams, state.memory, seed)
 
     def _refresh(self, state: State, stop: Callable[[], bool]) -> State:
         def take(rows: np.ndarray) -> Any:
-            # A scan of a large pool can outlast a scheduler's grace period.
+            # A scheduler kills soon after SIGTERM, maybe before a large pool is scanned.
             if any(hosts.anyone(stop())):
                 self._save(state)
                 raise self._stopped(int(state.step))
@@ -174,32 +171,21 @@ class Trainer:
         return dataclasses.replace(state, memory=runtime.replicate(memory))
 
     def _round(self, state: State) -> Round:
-        model, memory = (
-            self.learners[self.number].model(state),
-            jax.tree.map(np.array, state.memory),
-        )
-        return self._round_of(model, memory, int(state.step), copy.deepcopy(self.archive))
+        # The callback gets copies, so that a refresh that is stopped half-way changes nothing.
+        memory, archive = jax.tree.map(np.array, state.memory), copy.deepcopy(self.archive)
+        model = self.learners[self.number].model(state)
+        return self._place().round(model, memory, int(state.step), archive)
 
-    def _round_of(self, model: Model, memory: Memory, step: int, archive: dict[str, Any]) -> Round:
-        stage, steps, pool = self.stages[self.number], self.lengths[self.number], self.task.pool
-        rng = np.random.default_rng([self.task.seed, self.number, ROUNDS, step + 1])
-        size = schedule.scan_size(stage, steps)
-        return Round(
-            task=self.task,
-            model=model,
-            finished=self.finished,
-            memory=memory,
-            archive=archive,
-            index=bisect.bisect_left(schedule.round_starts(stage, steps), step),
-            progress=max(step, 0) / steps,
-            sample=pool if len(pool) <= size else np.sort(rng.choice(pool, size, replace=False)),
-            rng=rng,
-        )
+    def _place(self) -> Place:
+        number = self.number
+        return Place(self.learners[number], self.task, self.lengths[number], number, self.finished)
 
     def _run_step(self, step: int) -> int:
+        """A step of the current stage, counted from the start of the run."""
         return sum(self.lengths[: self.number]) + step
 
     def _images(self, number: int, step: int) -> int:
+        """The images trained on before `step` of stage `number`."""
         lengths = [*self.lengths[:number], step]
         return sum(
             n * stage.images_per_step for n, stage in zip(lengths, self.stages, strict=False)
@@ -217,8 +203,8 @@ class Trainer:
                 kept = f" The last good checkpoint, of step {saved}, is kept." if saved else ""
                 raise RunError(
                     f"{name!r} turned NaN or infinite by step {self._run_step(step)}, so the run "
-                    f"stopped.{kept} Start a new run with a lower rate (--set rate=..., or "
-                    "fine_tune_rate=... on a pretrained backbone)."
+                    f"stopped.{kept} Start a new run with a lower learning rate (--set rate=..., "
+                    "or fine_tune_rate=... on a pretrained backbone)."
                 )
 
     def _stopped(self, step: int) -> StoppedError:
@@ -229,6 +215,7 @@ class Trainer:
         state = jax.device_get(state)
         self._check_finite({"weights": state.variables}, int(state.step))
         if self.checkpoints:
+            # Optax's states are classes, so only their arrays are stored. `_resume` rebuilds them.
             tree = {
                 "stage": self.number,
                 "state": {**vars(state), "optimizer": jax.tree.leaves(state.optimizer)},

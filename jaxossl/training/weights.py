@@ -21,7 +21,7 @@ def network_of(stage: Stage, task: Task) -> Network:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _initialise(network: Network, shape: tuple[int, ...], seed: Any) -> Variables:
-    # The default generator would take longer to compile, layer by layer, than the training step.
+    # With JAX's default random generator, this would compile more slowly than the training step.
     return network.init(jax.random.key(seed, impl="unsafe_rbg"), jnp.zeros((1, *shape)))
 
 
@@ -34,7 +34,7 @@ def starting_variables(stage: Stage, task: Task, seed: int, previous: Model | No
         for collection, values in task.pretrained.items():
             variables[collection]["scaling" if collection == "constants" else "backbone"] = values
     elif "constants" in variables and "scaling" in variables["constants"]:
-        # A stage that never draws from the pool must not see it here either.
+        # A stage that trains on labels alone must not take its input statistics from the pool.
         labels_only = all(stream.source == "labeled" for stream in stage.streams)
         rows = task.labeled if labels_only else np.arange(task.size)
         stride = math.ceil(len(rows) * math.prod(task.image_shape) / SCALING_SAMPLE_BYTES)

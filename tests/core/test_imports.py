@@ -10,7 +10,7 @@ ROOT = Path(jaxossl.__file__).parent
 # A part may import from its own line and from the lines above it.
 LAYERS = [
     "errors lazy paths settings storage threads user_code vectors",
-    "runtime hosts memory",
+    "allocator process dispatch runtime hosts memory",
     "data demo",
     "augment calibration",
     "models",

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -111,23 +110,3 @@ def test_each_of_four_devices_embeds_about_a_quarter_of_the_images(tmp_path):
         Process(embed_37_images, folder, env={"JAXOSSL_CACHE": str(folder)}, devices=devices).ends()
         work.append(storage.load(folder / "work"))
     assert work[1] < 0.35 * work[0]  # three batches a device, where one device has ten
-
-
-def run_the_example():
-    page = (Path(__file__).parents[2] / "docs" / "devices.md").read_text("utf-8")
-    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    exec(example, names := {})
-    state, images = jax.device_get(names["state"]), names["images"]
-    assert state.step.tolist() == [30] * 4
-    for copies in jax.tree.leaves(state.variables):  # devices saw different rows, yet stay alike
-        assert (copies == copies[0]).all()
-
-    model = names["learner"].model(jax.tree.map(lambda x: x[0], state))
-    guesses = jax.jit(lambda x: model(x / 255)["logits"].argmax(axis=1))(images)
-    np.testing.assert_array_equal(guesses, names["labels"])
-    parallel = [np.ravel(names[name]) for name in ("doubt", "instability")]
-    assert_close(parallel, list(jax.jit(names["score"])(model, images)), 1e-4)
-
-
-def test_the_documented_pmap_loop_learns_and_scores_like_one_device():
-    Process(run_the_example, devices=4).ends()

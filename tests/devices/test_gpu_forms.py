@@ -42,7 +42,7 @@ def test_a_gpu_that_cudnn_dropped_gets_the_remedy(
     (installed / "METADATA").write_text(f"Name: nvidia-cudnn-cu12\nVersion: {cudnn}\n")
     monkeypatch.setattr("sys.path", [str(tmp_path)])
     pretend(monkeypatch, capability, "Tesla V100")
-    runtime.prepare.__wrapped__()
+    runtime.warn_of_old_gpu.__wrapped__()
     assert ("Tesla V100" in caplog.text) == warned
     assert ("pip install nvidia-cudnn-cu12==9.10.2.21" in caplog.text) == warned
 

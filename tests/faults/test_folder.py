@@ -116,7 +116,7 @@ def test_a_newer_format_is_refused(moved):
     record["run"]["format"] += 1
     (moved / "config.yaml").write_text(yaml.safe_dump(record))
     for use in (fit, jaxossl.load):
-        with pytest.raises(InputError, match=r"has format 2, .* up to 1\. Upgrade"):
+        with pytest.raises(InputError, match=r"has format 3, .* up to 2\. Upgrade"):
             use(moved)
 
 

@@ -3,6 +3,8 @@
 import logging
 import shutil
 import signal
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 
 from jaxossl import storage
 from jaxossl.errors import InputError, RunError
+from jaxossl.models import Linear, Model, Network, SmallNet
 from jaxossl.training import trainer as trainer_module
 from jaxossl.training.checkpoints import Checkpoints, saved_steps
 from jaxossl.training.history import History
@@ -148,6 +151,57 @@ def test_a_save_that_was_killed_is_ignored_and_cleared(saved):
     checkpoints.save(12, tree(12))
     assert sorted(path.name for path in saved.iterdir()) == ["11", "12"]
     assert storage.pack(Checkpoints(saved, 0).latest()) == storage.pack(tree(12))
+
+
+def overwrite(path):
+    path.write_bytes(b"\xff" * path.stat().st_size)
+
+
+def move_the_clock(path):
+    path.write_bytes(path.read_bytes().replace(b'nsecs": ', b'nsecs": 99999'))
+
+
+@pytest.mark.parametrize("damage", [truncate, remove, overwrite, move_the_clock])
+def test_damage_to_an_older_checkpoint_stops_neither_resuming_nor_saving(saved, damage):
+    for file in files_in(saved / "10"):
+        damage(file)
+    checkpoints = Checkpoints(saved, 0)
+    assert_close(checkpoints.latest(), tree(11))
+    checkpoints.save(12, tree(12))
+    assert saved_steps(saved) == [12, 11]
+
+
+def test_a_checkpoint_gives_back_whatever_a_method_may_keep(tmp_path):
+    model = Model(Network(SmallNet(2), (("logits", Linear(3)),)), {"params": {"w": np.ones(2)}})
+    kept = {
+        "arrays": (np.zeros((0, 3), np.int32), np.array(True), np.arange(6.0).reshape(2, 3).T),
+        "plain": (None, "text", 2**70, 0.1, -np.inf, {}, ()),
+        "a": np.array([1], np.uint8),
+        "a/b": np.array([2], np.float16),
+        "with a space": model,
+    }
+    Checkpoints(tmp_path, 0).save(1, kept)
+    assert storage.pack(Checkpoints(tmp_path, 0).latest()) == storage.pack(kept)
+
+
+ORBAX_ALONE = """
+import sys
+sys.modules.update(jaxossl=None, flax=None, optax=None, safetensors=None)
+import numpy as np
+import orbax.checkpoint as ocp
+
+with ocp.CheckpointManager(sys.argv[1] + "/checkpoints") as manager:
+    assert manager.all_steps() == [8, 24]
+    state = manager.restore(manager.latest_step())["arrays"]["state"]
+np.save(sys.argv[1] + "/kernel.npy", state["ema"]["params"]["backbone"]["Dense_0"]["kernel"])
+"""
+
+
+@pytest.mark.slow
+def test_orbax_alone_restores_the_weights(tmp_path):
+    trained = toy_trainer(tmp_path).train().model.variables["params"]["backbone"]["Dense_0"]
+    subprocess.run([sys.executable, "-c", ORBAX_ALONE, tmp_path], check=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "kernel.npy"), trained["kernel"])
 
 
 def test_history_drops_redone_steps_and_a_line_cut_short(tmp_path):
