@@ -26,7 +26,7 @@ def tuned() -> Iterator[None]:
     global _blocks
     with _lock:
         if not _blocks:
-            _undo.enter_context(_compilation_cache())
+            _use_compilation_cache()
             allocator.keep_freed_memory()
             _undo.callback(allocator.return_freed_memory)
         _blocks += 1
@@ -66,8 +66,7 @@ def root_logger_kept() -> Iterator[None]:
             logging.root.handlers.clear()
 
 
-@contextlib.contextmanager
-def _compilation_cache() -> Iterator[None]:
+def _use_compilation_cache() -> None:
     """Use our folder, unless the user has chosen one."""
     import jax
     from jax.experimental.compilation_cache.compilation_cache import reset_cache
@@ -77,16 +76,10 @@ def _compilation_cache() -> Iterator[None]:
             jax.config.update(name, value)
         reset_cache()  # otherwise JAX goes on with the cache that it has opened
 
-    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
-        yield
-        return
-    ours: dict[str, object] = {
-        "jax_compilation_cache_dir": str(cache_folder("compiled")),
-        "jax_persistent_cache_min_compile_time_secs": 0.05,
-    }
-    before = {name: getattr(jax.config, name) for name in ours}
-    configure(ours)
-    try:
-        yield
-    finally:
-        configure(before)
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        ours: dict[str, object] = {
+            "jax_compilation_cache_dir": str(cache_folder("compiled")),
+            "jax_persistent_cache_min_compile_time_secs": 0.05,
+        }
+        _undo.callback(configure, {name: getattr(jax.config, name) for name in ours})
+        configure(ours)

@@ -66,7 +66,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def _drop_damaged_dates(ocp: Any, folder: Path) -> None:
-    """One unreadable date would stop every save. Without its file, Orbax takes the folder's date."""
+    """One unreadable date would stop every save. Without its file, Orbax dates the folder."""
     for checkpoint in ocp.step.standard_name_format().find_all(folder):
         try:
             _ = checkpoint.commit_timestamp
