@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxossl import hosts, memory, runtime
+from jaxossl import hosts, memory, process, runtime
 from jaxossl.data import Split, protocol_split, save_split, user_split
 from jaxossl.data.split_files import split_text
 from jaxossl.errors import InputError
@@ -27,7 +27,7 @@ from jaxossl.runs.from_pixels import train_network
 from jaxossl.runs.inputs import Inputs, load_inputs
 from jaxossl.runs.models import TrainedModel, load_predictor, save_predictor, with_files
 from jaxossl.runs.plan import Plan, make_plan
-from jaxossl.runs.record import CONFIG, RECORD
+from jaxossl.runs.record import CONFIG, RECORD, raise_format
 from jaxossl.training.stopping import explaining_sigterm
 
 log = logging.getLogger("jaxossl")
@@ -58,9 +58,9 @@ def run(
 ) -> TrainedModel:
     """Train, or resume the run in `out`. `sources` are those of `open_split`."""
     began = began or time.monotonic()
-    with explaining_sigterm(), contextlib.ExitStack() as stack:
+    with process.tuned(), explaining_sigterm(), contextlib.ExitStack() as stack:
         hosts.connect()
-        runtime.prepare()
+        runtime.warn_of_old_gpu()
         if out is None:
             return _run_in_memory(_plan(config, _load(config, sources), began))
 
@@ -89,6 +89,7 @@ def _run_in_folder(plan: Plan, out: Path, is_new: bool) -> Predictor:
             hosts.write_in(out, lambda: write_text(out / CONFIG, _record(plan)))
         else:
             hosts.from_writer(lambda: run_folder.warn_of_other_setup(out, _arithmetic(plan)))
+            hosts.write_in(out, lambda: raise_format(out))
         hosts.write_in(out, lambda: save_split(plan.inputs.split, out / SPLIT))
         predictor, findings = _carry_out(plan, out)
     except Exception:
