@@ -67,6 +67,11 @@ def gauss(ratio):
     return exp(-5 * (1 - min(1, ratio)) ** 2)
 
 
+def supervised(f, g, x, memory):
+    images = np.concatenate(f(x["light"], x["heavy"]))
+    return {"supervised": ce(f.p(images), [*x.labels["light"], *x.labels["heavy"]])}
+
+
 def pseudolabel(f, g, x, memory):
     [labeled], [pool] = f(x["labeled"]), f(x["weak"], update=False)
     pseudo = fix(g.p(g(x["weak"])[0]), f.p(pool), 0.95, x.drawn["weak"])

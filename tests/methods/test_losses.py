@@ -1,4 +1,4 @@
-"""Each baseline's terms, their gradients and what a step writes, against float64 oracles."""
+"""Each method's terms, their gradients and what a step writes, against float64 oracles."""
 
 import copy
 from functools import partial
@@ -13,7 +13,7 @@ from jaxossl import catalog
 from jaxossl.methods import losses, optimizers
 from jaxossl.methods.shared.look_ahead import first_meta_state, meta_step
 from jaxossl.models.network import Model
-from tests.methods import oracles, toy
+from tests.methods import oracles, sieve_oracle, toy
 
 draw_among = losses.draw_among
 
@@ -29,9 +29,11 @@ def last_allowed_instead_of_a_draw(monkeypatch):
 class Step:
     """One made-up step of a method's stage."""
 
-    def __init__(self, name, number=-1, classes=3, progress=0.15, seen=True, **settings):
+    def __init__(
+        self, name, number=-1, classes=3, progress=0.15, seen=True, turns="predict", **settings
+    ):
         rng = np.random.default_rng(2)
-        task = toy.toy_task(classes, held_out=np.arange(20, 30))
+        task = toy.toy_task(classes, held_out=np.arange(20, 30), turns=turns)
         self.stage = catalog.method_class(name)(**settings).stages(task)[number]
         self.model = toy.toy_model(self.stage)
         if name == "opencos" and self.stage.start:
@@ -55,6 +57,9 @@ class Step:
             "validation_rows": task.held_out,
             "margin": np.float32(0.3),
             "meta": jax.tree.map(lambda x: 4 * x, first_meta_state(rng, *widths)),
+            "q": distributions(toy.SIZE),
+            "u": rng.random(toy.SIZE, np.float32),
+            "w": rng.random(toy.SIZE, np.float32),
         }
 
     def numpy(self, params=None):
@@ -67,6 +72,9 @@ def case(name, oracle, **options):
 
 
 CASES = [
+    case("sieve", sieve_oracle.loss, progress=0.4),
+    case("sieve", partial(sieve_oracle.loss, rotation_task=False), turns="augment", classes=2),
+    case("supervised", oracles.supervised),
     case("pseudolabel", oracles.pseudolabel),
     case("fixmatch", oracles.fixmatch),
     case("uda", oracles.uda),

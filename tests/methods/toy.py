@@ -67,9 +67,10 @@ def toy_round(stage, task, index=0, **finished):
 def toy_batch(stage, task, progress, copies=1):
     """Random pixels, `copies` images a row. A filtered stream has some rows that do not count."""
     rng, images, rows, drawn = np.random.default_rng(1), {}, {}, {}
-    for stream in stage.streams:
+    labeled = [0, 1, task.classes, 0, 2 * task.classes, task.classes - 1]
+    for number, stream in enumerate(stage.streams):
         chosen = {
-            "labeled": np.array([0, 1, task.classes, 0, 2 * task.classes, task.classes - 1]),
+            "labeled": np.roll(labeled, number),  # two labeled streams must differ
             "validation": task.held_out,
         }.get(stream.source, rng.choice(task.pool, 24))
         filtered = stream.source in ("kept", "left out")
