@@ -71,8 +71,9 @@ def test_muon_updates_each_kernel_as_if_it_were_alone(on_gpu, monkeypatch):
     for update, kernel, gradient in zip(updates, kernels, gradients, strict=True):
         expected = muon_by_singular_values(np.float64(kernel), np.float64(gradient))
         np.testing.assert_allclose(update, expected, rtol=1e-6, atol=1e-5)
-    batches = [members for members, _ in optimizers._batches(kernels)]
-    assert batches == ([[0, 1, 2, 4], [3]] if on_gpu else [[0], [1], [2, 4], [3]])
+    # Each batch of kernels takes four steps of three products. A GPU pads the small ones into one.
+    program = jax.jit(optimizer.update).lower(gradients, optimizer.init(kernels), kernels)
+    assert program.as_text().count("dot_general") == 12 * (2 if on_gpu else 4)
 
 
 @pytest.mark.parametrize("stride", [1, 2])
