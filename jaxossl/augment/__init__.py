@@ -10,14 +10,17 @@ from jaxossl.augment.colour import (
     gaussian_noise,
     jitter,
 )
-from jaxossl.augment.geometry import affine, all_turns, flip, turn, weak
+from jaxossl.augment.geometry import affine, all_rotations, flip, random_rotations, rotate, weak
 from jaxossl.augment.randaugment import cutout, strong
+
+turn, all_turns = rotate, all_rotations  # other public names for the same functions
 
 __all__ = [
     "WAD_COLOURS",
     "Strengths",
     "View",
     "affine",
+    "all_rotations",
     "all_turns",
     "colour_jitter",
     "contrastive",
@@ -27,6 +30,8 @@ __all__ = [
     "jitter",
     "operations",
     "plain",
+    "random_rotations",
+    "rotate",
     "strong",
     "turn",
     "weak",

@@ -26,7 +26,7 @@ def plain(key: PRNGKeyArray, images: Images, *, mirror: bool) -> Images:
 
 
 def draw(key: PRNGKeyArray, rows: int, count: int) -> Float[Array, "rows count"]:
-    """Uniform numbers in [0, 1). A view draws once, as every draw is slow to compile."""
+    """Uniform numbers in [0, 1). A view calls this once, as each call adds compile time."""
     return jax.random.uniform(key, (rows, count), jnp.float32)
 
 
@@ -36,7 +36,7 @@ def between(uniform: Array, low: float, high: float) -> Array:
 
 
 def each(values: PerImage) -> Shaped[Array, "batch 1 1 1"]:
-    """One value an image, shaped to broadcast against the batch."""
+    """Shape one value per image so that it broadcasts against the batch."""
     return values[:, None, None, None]
 
 
@@ -45,12 +45,12 @@ def look_up(
     rows: Int[Array, "batch #side #side"],
     columns: Int[Array, "batch #side #side"],
 ) -> Shaped[Array, "batch side side channels"]:
-    """Each image's pixels at its own rows and columns, clamped to the edge."""
+    """Gather each image's pixels at its own rows and columns, clamped to the edge."""
     count, side, _, channels = images.shape
-    places = jnp.clip(rows, 0, side - 1) * side + jnp.clip(columns, 0, side - 1)
+    indices = jnp.clip(rows, 0, side - 1) * side + jnp.clip(columns, 0, side - 1)
     flat = images.reshape(count, side * side, channels)
     take = jax.vmap(lambda image, at: image.at[at].get(mode="promise_in_bounds"))
-    return take(flat, places.astype(jnp.uint32))
+    return take(flat, indices.astype(jnp.uint32))
 
 
 def look_up_or_black(

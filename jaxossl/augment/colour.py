@@ -11,7 +11,11 @@ from jaxossl.augment.geometry import flip_by, resized_crop_by
 
 
 class Strengths(NamedTuple):
-    """How far colour jitter goes: factors within 1 ± the first three, and ± `hue` of a turn."""
+    """How far colour jitter goes.
+
+    Brightness, contrast and saturation are scaled by a factor within 1 ± their strength. The hue
+    moves by up to `hue` of the colour circle, either way.
+    """
 
     brightness: float = 0.4
     contrast: float = 0.4
@@ -65,7 +69,7 @@ def contrastive(
 
     Args:
         area: The least and the greatest share of the image that the crop keeps.
-        flip: False where the caller has already flipped, as CSI does before it turns.
+        flip: False where the caller has already flipped, as CSI does before it rotates.
     """
     draws = draw(key, 11, len(images))
     images = resized_crop_by(draws[:5], images, mirror and flip, area)
@@ -80,7 +84,7 @@ def gaussian_noise(key: PRNGKeyArray, images: Images, *, mirror: bool, std: floa
 
 
 def adjust_colours(images: Images, changes: Float[Array, "4 batch"]) -> Images:
-    """Scale brightness, contrast and saturation by 1 + their change, then add turns of hue."""
+    """Scale brightness, contrast and saturation by 1 + their change, then shift the hue."""
     brightness, contrast, saturation, hue = changes
     images = _move_from(0.0, images, brightness)
     images = _move_from(each(_mean_grey(images)), images, contrast)
@@ -88,15 +92,15 @@ def adjust_colours(images: Images, changes: Float[Array, "4 batch"]) -> Images:
         return images
     red, green, blue = jnp.split(images, 3, axis=-1)
     grey = LUMA[0] * red + LUMA[1] * green + LUMA[2] * blue
-    return _turn_hue(_move_from(grey, images, saturation), hue)
+    return _shift_hue(_move_from(grey, images, saturation), hue)
 
 
 def _changes(draws: Float[Array, "4 batch"], colours: Strengths) -> Float[Array, "4 batch"]:
     return between(draws, -1, 1) * jnp.asarray(colours)[:, None]
 
 
-def _move_from(anchor: Array | float, images: Images, change: PerImage) -> Images:
-    return jnp.clip(images + each(change) * (images - anchor), 0, 1)
+def _move_from(origin: Array | float, images: Images, change: PerImage) -> Images:
+    return jnp.clip(images + each(change) * (images - origin), 0, 1)
 
 
 def _mean_grey(images: Images) -> PerImage:
@@ -106,7 +110,8 @@ def _mean_grey(images: Images) -> PerImage:
     return images.reshape(count, -1) @ weights / side**2
 
 
-def _turn_hue(images: Images, turns: PerImage) -> Images:
+def _shift_hue(images: Images, shift: PerImage) -> Images:
+    """`shift` is a share of the colour circle."""
     red, green, blue = jnp.split(images, 3, axis=-1)
     value = jnp.maximum(jnp.maximum(red, green), blue)
     chroma = value - jnp.minimum(jnp.minimum(red, green), blue)
@@ -115,7 +120,7 @@ def _turn_hue(images: Images, turns: PerImage) -> Images:
         green - blue,
         jnp.where(value == green, 2 * chroma + blue - red, 4 * chroma + red - green),
     ) / jnp.maximum(chroma, 1e-12)
-    # A channel is full within a sixth of a turn of its own hue, and least beyond two sixths.
-    away = sixths + 6 * each(turns) - jnp.array([0.0, 2.0, 4.0])
+    # A channel is at its maximum within 60° of its own hue, and at its minimum beyond 120°.
+    away = sixths + 6 * each(shift) - jnp.array([0.0, 2.0, 4.0])
     away = abs(away - 6 * jnp.floor(away / 6 + 0.5))
     return value - chroma * jnp.clip(away - 1, 0, 1)

@@ -1,7 +1,8 @@
-"""Views that move pixels: flips, shifts, small affine maps, resized crops and quarter turns."""
+"""Views that move pixels: flips, shifts, small affine maps, resized crops and rotations."""
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -21,12 +22,12 @@ WEAK_SHIFT = 1 / 8
 
 
 def flip(key: PRNGKeyArray, images: Images, *, mirror: bool) -> Images:
-    """Mirror each image left to right with probability 1/2."""
+    """Flip each image left to right with probability 1/2."""
     return flip_by(draw(key, 1, len(images))[0], images, mirror)
 
 
 def flip_by(coin: PerImage, images: Images, mirror: bool) -> Images:
-    """`flip`, given one uniform draw an image."""
+    """`flip`, given one uniform draw per image."""
     return jnp.where(each(coin < 0.5), images[:, :, ::-1], images) if mirror else images
 
 
@@ -50,7 +51,7 @@ def weak(
 def weak_by(
     draws: Float[Array, "3 batch"], images: Array, mirror: bool, shift: float, padding: str
 ) -> Array:
-    """`weak`, given three uniform draws an image."""
+    """`weak`, given three uniform draws per image."""
     side = images.shape[1]
     last = side - 1
     reach = min(max(1, round(shift * side)), last)
@@ -87,8 +88,8 @@ def affine(key: PRNGKeyArray, images: Images, *, mirror: bool, strength: float =
         ]
     )
     grid = np.stack([*(np.indices((side, side)) - centre), np.ones((side, side))], dtype="float32")
-    # XLA computes a product once. It would redo elementwise coordinates for each of the four
-    # corners, and could round them differently each time.
+    # XLA computes a matrix product once. Elementwise coordinates would be recomputed for each of
+    # the four neighbours of a pixel, and could be rounded differently each time.
     rows, columns = jnp.einsum("akn,kyx->anyx", maps, grid, precision="highest")
     return bilinear(images, rows, columns)
 
@@ -117,26 +118,34 @@ def resized_crop_by(
     aspect = jnp.minimum(4 / 3, 1 / share) ** between(draws[1], -1, 1)
     extent = jnp.sqrt(jnp.stack([share / aspect, share * aspect]))[..., None]
     start = draws[2:4, :, None] * (1 - extent) * side
-    places = jnp.clip(start + extent * (jnp.arange(side) + 0.5) - 0.5, 0, side - 1)
-    rows, columns = jnp.maximum(0, 1 - abs(places[..., None] - jnp.arange(side)))
+    positions = jnp.clip(start + extent * (jnp.arange(side) + 0.5) - 0.5, 0, side - 1)
+    rows, columns = jnp.maximum(0, 1 - abs(positions[..., None] - jnp.arange(side)))
     if mirror:
         columns = jnp.where(draws[4, :, None, None] < 0.5, columns[:, ::-1], columns)
-    # Matrix products, as XLA's CPU back end would redo a gather inside each later colour step.
+    # These are matrix products, as on a CPU XLA would repeat a gather in each later colour step.
     images = jnp.einsum("nyh,nhwc->nywc", rows, images)
     return jnp.einsum("nxw,nywc->nyxc", columns, images)
 
 
-def turn(images: Images, quarter_turns: Int[Array, " batch"]) -> Images:
-    """Turn each image anticlockwise by its own number of quarter turns."""
+def rotate(images: Images, quarter_turns: Int[Array, " batch"]) -> Images:
+    """Rotate each image anticlockwise by its own multiple of 90°."""
     last = images.shape[1] - 1
-    turns = jnp.asarray(quarter_turns)[:, None, None]
+    quarters = jnp.asarray(quarter_turns)[:, None, None]
     y, x = jnp.indices(images.shape[1:3])
-    y, x = jnp.where(turns & 1, x, y), jnp.where(turns & 1, last - y, x)
-    # One gather: choosing among turned copies would redo the view before it four times.
-    return look_up(images, jnp.where(turns & 2, last - y, y), jnp.where(turns & 2, last - x, x))
+    y, x = jnp.where(quarters & 1, x, y), jnp.where(quarters & 1, last - y, x)
+    y, x = jnp.where(quarters & 2, last - y, y), jnp.where(quarters & 2, last - x, x)
+    # This is one gather. Choosing among four rotated copies would make XLA compute the view that
+    # comes before it four times.
+    return look_up(images, y, x)
 
 
-def all_turns(images: Images) -> tuple[Images, Int[Array, " turned"]]:
-    """The batch four times over, turned by 0, 1, 2 and 3 quarters, and each row's turn."""
-    turned = jnp.concatenate([jnp.rot90(images, quarters, (1, 2)) for quarters in range(4)])
-    return turned, jnp.arange(len(turned)) // len(images)
+def random_rotations(key: PRNGKeyArray, images: Images) -> tuple[Images, Int[Array, " batch"]]:
+    """Each image rotated by a random multiple of 90°, and that multiple as a label from 0 to 3."""
+    labels = jax.random.randint(key, (len(images),), 0, 4)
+    return rotate(images, labels), labels
+
+
+def all_rotations(images: Images) -> tuple[Images, Int[Array, " rotated"]]:
+    """The batch at 0°, 90°, 180° and 270°, in that order, and each row's label from 0 to 3."""
+    rotated = jnp.concatenate([jnp.rot90(images, quarters, (1, 2)) for quarters in range(4)])
+    return rotated, jnp.arange(len(rotated)) // len(images)

@@ -3,7 +3,7 @@
 The four blends truncate, as Pillow does up to version 13.0. Pillow 13.1 rounds them, and so is
 1 higher on about half of the values.
 
-An operation with a strength takes one value an image. Identity needs no function, and `warp`
+An operation with a strength takes one value per image. Identity needs no function, and `warp`
 is five operations: Rotate, ShearX, ShearY, TranslateX and TranslateY.
 """
 
@@ -111,11 +111,14 @@ def grey(pixels: Pixels) -> Int[Array, "batch side side 1"]:
     return (19595 * red + 38470 * green + 7471 * blue + 32768) >> 16
 
 
-def _blend(anchor: Array, pixels: Pixels, factor: PerImage) -> Pixels:
-    anchor = anchor.astype(jnp.float32)
-    return jnp.clip(anchor + each(factor) * (pixels - anchor), 0, 255).astype(jnp.uint8)
+def _blend(origin: Array, pixels: Pixels, factor: PerImage) -> Pixels:
+    origin = origin.astype(jnp.float32)
+    return jnp.clip(origin + each(factor) * (pixels - origin), 0, 255).astype(jnp.uint8)
 
 
 def _quotient(dividend: Array, divisor: Array) -> Array:
-    """Truncates to `dividend // divisor`, which is slow: the half absorbs the rounding error."""
+    """A float that truncates to `dividend // divisor`, as integer division is slow.
+
+    The added half keeps a rounding error from crossing a whole number.
+    """
     return (dividend + 0.5) / jnp.maximum(divisor, 1)

@@ -63,7 +63,7 @@ class Policy(NamedTuple):
 POLICIES = {
     "fixmatch": Policy(2, 0.5, stepped_levels, lambda u, side: jnp.full_like(u, side / 2)),
     "usb": Policy(3, 1.0, uniform_levels, lambda u, side: side / 2 * u, (125, 123, 114)),
-    # `paint_square` includes both ends; less a half, the painted side is the rounded one.
+    # `paint_square` paints ⌊size⌋ + 1 pixels, so taking off a half rounds to the nearest.
     "sieve": Policy(2, 1.0, uniform_levels, lambda u, side: side / 2 * jnp.sqrt(u) - 0.5),
 }
 
@@ -90,13 +90,14 @@ def strong(
         raise unknown_name("augmentation policy", policy, POLICIES)
     rules = POLICIES[policy]
     count, side, _, channels = images.shape
-    share, seats = seating(count, rules.chance)
-    draws = draw(key, 6 + 2 * rules.layers, seats)
+    per_operation, slots = slot_counts(count, rules.chance)
+    draws = draw(key, 6 + 2 * rules.layers, slots)
 
     pixels = jnp.clip(255 * images + 0.5, 0, 255).astype(jnp.uint8)
     pixels = weak_by(draws[:3, :count], pixels, mirror, shift, padding)
-    for lots, strengths in draws[6:].reshape(rules.layers, 2, seats):
-        pixels = deal_operations(pixels, lots, rules.levels(strengths.reshape(-1, share), side))
+    for sort_keys, strengths in draws[6:].reshape(rules.layers, 2, slots):
+        levels = rules.levels(strengths.reshape(-1, per_operation), side)
+        pixels = apply_operations(pixels, sort_keys, levels)
 
     fill = jnp.array(rules.fill, jnp.uint8)
     fill = fill if channels == 3 else operations.grey(fill).astype(jnp.uint8)
@@ -104,24 +105,29 @@ def strong(
     return paint_square(pixels, side * draws[3:5, :count], size, fill) / jnp.float32(255)
 
 
-def seating(count: int, chance: float) -> tuple[int, int]:
-    """The seats that each operation gets, and all seats: enough for `count` images."""
-    shares = round(OPERATION_COUNT / chance)
-    share = math.ceil(count / shares)
-    return share, shares * share
+def slot_counts(count: int, chance: float) -> tuple[int, int]:
+    """The slots that each operation gets, and the total, which is at least `count`.
+
+    Where `chance` is under 1, the slots that no operation gets leave their images unchanged.
+    """
+    slices = round(OPERATION_COUNT / chance)
+    per_operation = math.ceil(count / slices)
+    return per_operation, slices * per_operation
 
 
-def deal_operations(pixels: Pixels, lots: Float[Array, " seats"], levels: Levels) -> Pixels:
-    """Give each image one operation, at the cost of one.
+def apply_operations(pixels: Pixels, sort_keys: Float[Array, " slots"], levels: Levels) -> Pixels:
+    """Apply one random operation to each image, without computing the other 13 for it.
 
-    The images take random seats, and each operation runs on its own equal share of the seats.
-    Spare seats hold a copy that is thrown away, so the odds are even at any batch size.
+    The images are shuffled into slots by `sort_keys`, and each operation runs on an equal slice of
+    the slots. Spare slots hold a copy that is thrown away, so the odds are even at any batch size.
     `levels` has a row of strengths for each operation that needs one.
     """
-    count, share = len(pixels), levels.factor.shape[1]
-    occupant = jnp.argsort(lots)
-    seated = pixels[jnp.minimum(occupant, count - 1)]
-    *parts, moved, untouched = jnp.split(seated, [share * end for end in (*range(1, 9), 13)])
+    count, per_operation = len(pixels), levels.factor.shape[1]
+    order = jnp.argsort(sort_keys)
+    shuffled = pixels[jnp.minimum(order, count - 1)]
+    # The slices: eight colour operations, the five geometric ones together, and the identity.
+    ends = [per_operation * end for end in (*range(1, 9), 13)]
+    *parts, moved, untouched = jnp.split(shuffled, ends)
     geometric = (levels.degrees[6], *levels.shear[7:9], *levels.shift[9:11])
     # Each fifth of the moved images gets one geometric operation, and zero for the other four.
     amounts = (jnp.eye(5)[:, :, None] * jnp.stack(geometric)).reshape(5, -1)
@@ -137,7 +143,7 @@ def deal_operations(pixels: Pixels, lots: Float[Array, " seats"], levels: Levels
         operations.warp(moved, *amounts),
         untouched,
     ]
-    return jnp.concatenate(done)[jnp.argsort(occupant)[:count]]
+    return jnp.concatenate(done)[jnp.argsort(order)[:count]]
 
 
 def cutout(key: PRNGKeyArray, images: Images, *, mirror: bool, size: float = 0.5) -> Images:
@@ -151,6 +157,6 @@ def paint_square(
 ) -> Array:
     """Cutout as Pillow draws it: both ends included, sliding inwards at the top and left."""
     first = jnp.floor(jnp.maximum(centre - size / 2, 0))[..., None]
-    places = jnp.arange(images.shape[1])
-    rows, columns = (places >= first) & (places <= first + size[:, None])
+    positions = jnp.arange(images.shape[1])
+    rows, columns = (positions >= first) & (positions <= first + size[:, None])
     return jnp.where(rows[:, :, None, None] & columns[:, None, :, None], fill, images)

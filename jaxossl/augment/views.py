@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxossl.augment.base import View
 from jaxossl.augment.colour import colour_jitter
-from jaxossl.augment.geometry import affine, turn, weak
+from jaxossl.augment.geometry import affine, random_rotations, weak
 from jaxossl.augment.randaugment import cutout, strong
 from jaxossl.augment.symmetry import Turns
 
@@ -16,19 +16,18 @@ _strong = partial(strong, policy="sieve")
 
 
 def light_and_heavy(mirror: bool, turns: Turns) -> tuple[View, View]:
-    """Images that cannot be mirrored are mostly glyphs, which RandAugment's shifts cut apart."""
+    """Images that cannot be flipped are mostly glyphs, which RandAugment's shifts cut apart."""
     light, heavy = (weak, _strong) if mirror else (affine, _distort)
-    return (_any_way_up(light), _any_way_up(heavy)) if turns == "augment" else (light, heavy)
+    return (_then_rotate(light), _then_rotate(heavy)) if turns == "augment" else (light, heavy)
 
 
 @cache  # a view is a static argument, so a new function would compile again
-def _any_way_up(view: View) -> View:
-    def turned(key: Array, images: Array, *, mirror: bool) -> Array:
-        rotation, rest = jax.random.split(key)
-        turns = jax.random.randint(rotation, (len(images),), 0, 4)
-        return turn(view(rest, images, mirror=mirror), turns)
+def _then_rotate(view: View) -> View:
+    def rotated(key: Array, images: Array, *, mirror: bool) -> Array:
+        rotation_key, view_key = jax.random.split(key)
+        return random_rotations(rotation_key, view(view_key, images, mirror=mirror))[0]
 
-    return turned
+    return rotated
 
 
 def _distort(key: Array, images: Array, *, mirror: bool) -> Array:
@@ -39,6 +38,8 @@ def _distort(key: Array, images: Array, *, mirror: bool) -> Array:
 
 
 def half_and_half(first: View, second: View) -> View:
+    """`first` on one half of the batch, and `second` on the other."""
+
     def view(key: Array, images: Array, *, mirror: bool) -> Array:
         parts = zip((first, second), jax.random.split(key), jnp.array_split(images, 2), strict=True)
         return jnp.concatenate([view(key, half, mirror=mirror) for view, key, half in parts])

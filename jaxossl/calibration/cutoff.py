@@ -7,8 +7,9 @@ from jaxtyping import Float
 
 from jaxossl.storage import storable
 
-KEEP, HELD_OUT = 0.95, "held-out labels"  # the share of known images to keep, and the best source
-FEWEST_HELD_OUT = 19  # the largest of fewer scores keeps under 95% of known images
+KEEP = 0.95  # the share of known images that a cutoff aims to keep
+HELD_OUT = "held-out labels"  # the `source` of a calibrated cutoff
+FEWEST_HELD_OUT = 19  # with fewer scores, even the highest keeps under 95% of known images
 
 
 @storable
@@ -30,10 +31,15 @@ class Cutoff:
 def calibrated_cutoff(known_scores: Float[np.ndarray, " known"], keep: float = KEEP) -> Cutoff:
     """The cutoff that keeps a share `keep` of new known images, on average.
 
-    A new score falls below the h-th least of n with a chance that is Beta(h, n + 1 − h), so the
-    threshold has rank keep·(n + 1). Where that is past n, it keeps only n/(n + 1).
+    The share of new scores below the h-th lowest of n is distributed as Beta(h, n + 1 − h). So the
+    threshold is the score of rank keep·(n + 1). If that rank is above n, the threshold is the
+    highest score, which keeps only n/(n + 1).
+
+    Args:
+        known_scores: Of known images that were not trained on. Higher is more likely unknown.
+        keep: The share of known images to keep.
     """
-    from scipy.special import betaincinv
+    from scipy.special import betaincinv  # slow to import, and loading a model does not need it
 
     count = len(known_scores)
     rank = float(np.clip(keep * (count + 1), 1, count))

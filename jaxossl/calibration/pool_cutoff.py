@@ -12,9 +12,10 @@ Scores = Float[np.ndarray, " images"]
 
 
 def few_labels_cutoff(held_out: Scores, known_pool: Scores) -> Cutoff | None:
-    """From held-out scores, helped where they are few by the pool images that look known.
+    """The cutoff from the held-out scores or, if those are few, from pool images that look known.
 
-    Those lack the known images that a screen mistook, so the held-out ones set a floor.
+    `known_pool` lacks the known images that were mistaken for unknown ones, so its cutoff tends to
+    be too low. The held-out scores therefore set a floor. Returns None if both sets are too small.
     """
     if len(held_out) >= FEWEST_HELD_OUT or len(known_pool) < FEWEST_HELD_OUT:
         return calibrated_cutoff(held_out) if len(held_out) else None
@@ -24,11 +25,11 @@ def few_labels_cutoff(held_out: Scores, known_pool: Scores) -> Cutoff | None:
 
 
 def pool_cutoff(pool_scores: Scores, labeled_scores: Scores) -> Cutoff:
-    """Cuts below a second, higher mode of the pool; without one, at its 95th percentile.
+    """Cut between the pool's two modes or, if it has only one, at its 95th percentile.
 
     Known images have a long tail of high scores, so the cut is where the higher mode is 20 times
-    as likely. Labeled images score lower than new known ones, since the model was fitted to them:
-    their cutoff serves as a floor, and alone only where there is no pool.
+    as likely as the lower. The model was fitted to the labeled images, so they score lower than new
+    known ones. Their cutoff is therefore only a floor, unless there is no pool.
     """
     floor = float(np.quantile(labeled_scores, KEEP, method="weibull"))
     if len(pool_scores) == 0:
@@ -47,14 +48,15 @@ def two_modes(scores: Scores) -> tuple[float, float] | None:
     upper = (x > otsu(x)).astype(float)
     if len(x) < 50 or not upper.any():
         return None
-    for _ in range(50):
+    for _ in range(50):  # expectation-maximisation, started from Otsu's split
         weights = np.stack([1 - upper, upper]) + 1e-12
         low, high = means = weights @ x / weights.sum(axis=1)
         variance = (weights * (x - means[:, None]) ** 2).sum() / len(x) + 1e-12 * x.var()
         scale, prior = (high - low) / variance, np.log(weights[1].sum() / weights[0].sum())
         shift = prior - scale * (low + high) / 2
         upper = expit(scale * x + shift)
-    # A skewed mode also fits two Gaussians well, so the scores themselves must show the dip.
+    # Two Gaussians also fit one skewed mode well, so the histogram must show a dip: a bin that is
+    # clearly lower than the highest bin on each side of it.
     counts, _ = np.histogram(x, 10, (low - variance**0.5, high + variance**0.5))
-    rims = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])
-    return (scale, shift) if (counts < 0.85 * rims - 2 * np.sqrt(rims)).any() else None
+    peaks = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])
+    return (scale, shift) if (counts < 0.85 * peaks - 2 * np.sqrt(peaks)).any() else None

@@ -41,7 +41,7 @@ def networks(bench: Bench) -> Iterator[Comparison]:
 
     top = theirs.softmax(dim=1).amax(dim=1)
     first, second = theirs.topk(2).values.T
-    yield "score: doubt", confidence.doubt(ours), ((1 - top) / top).log(), VALUES
+    yield "score: max-softmax", confidence.max_softmax_score(ours), ((1 - top) / top).log(), VALUES
     yield "score: margin", confidence.margin(ours), first - second, VALUES
     net, model, _ = _teacher(bench, 64)
     ours = unit(apply(model, images)["projection"])

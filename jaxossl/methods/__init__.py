@@ -1,4 +1,4 @@
-"""One file a method, and what a new method is written with."""
+"""The methods, each in a file or folder of its own, and the classes for writing a new one."""
 
 from jaxossl.training.method import Method, Verdict
 from jaxossl.training.rounds import Memory, Round, Task

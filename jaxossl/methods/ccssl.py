@@ -1,7 +1,7 @@
 """CCSSL: class-aware contrastive semi-supervised learning (Yang et al., 2022, arXiv:2203.02261).
 
 FixMatch, plus a contrastive loss in which confident images of one predicted class attract each
-other. A doubtful image attracts only its own other view.
+other. Any other image attracts only its own second view.
 """
 
 from dataclasses import dataclass
@@ -57,9 +57,9 @@ class Ccssl(Method):
             batch["labeled"], batch["weak"], batch["strong"], batch["cropped"]
         )
         p = jax.nn.softmax(weak["logits"])
-        guess = p.argmax(axis=-1)
-        sure = p.max(axis=-1) * losses.confident(weak["logits"], self.push_threshold)
-        pairs = jnp.outer(sure, sure) * (guess[:, None] == guess)
+        predicted = p.argmax(axis=-1)
+        confidence = p.max(axis=-1) * losses.confident(weak["logits"], self.push_threshold)
+        pairs = jnp.outer(confidence, confidence) * (predicted[:, None] == predicted)
         pairs = jnp.fill_diagonal(pairs, 1, inplace=False)
         contrast = two_view_loss(
             strong["projection"], cropped["projection"], self.temperature, pairs

@@ -30,7 +30,12 @@ PASSES = "trial first", "trial second", "first", "second"  # each has views of i
 
 @dataclass(frozen=True, kw_only=True)
 class Ds3l(Method):
-    """`meta_rate` is the weight network's, and `noise` is that on the scaled input."""
+    """Consistency training with a learned weight for each pool image.
+
+    Attributes:
+        meta_rate: The learning rate of the weight network.
+        noise: The standard deviation of the noise on the scaled input.
+    """
 
     paper_steps = 200_000
 
@@ -67,14 +72,14 @@ class Ds3l(Method):
         _, second = net(batch[f"{two} labeled"], batch[f"{two} pool"])
         p = jax.nn.softmax(first["logits"])
         target = jax.lax.stop_gradient(p)
-        gaps = jnp.square(jax.nn.softmax(second["logits"]) - target).mean(axis=-1)
+        distances = jnp.square(jax.nn.softmax(second["logits"]) - target).mean(axis=-1)
         weights = meta_network(meta, p if trial else target)
         ramp = self.consistency_weight * losses.gaussian_ramp(batch.progress, 1.0)
         supervised = losses.cross_entropy(labeled["logits"], batch.labels["first labeled"])
         return {
             # The authors divide by the whole batch, pool images included.
-            "supervised": supervised.sum() / (len(supervised) + len(gaps)),
-            "consistency": ramp * (weights * gaps).sum() / (weights.sum() + 1e-8),
+            "supervised": supervised.sum() / (len(supervised) + len(distances)),
+            "consistency": ramp * (weights * distances).sum() / (weights.sum() + 1e-8),
         }
 
     def look_ahead(self, net: Net, batch: Batch, memory: Memory) -> Memory:

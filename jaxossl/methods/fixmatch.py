@@ -1,6 +1,6 @@
 """FixMatch (Sohn et al., 2020, arXiv:2001.07685).
 
-A confident guess for a weak view becomes the target for a strong view of the same image.
+A confident prediction for a weak view becomes the target for a strong view of the same image.
 """
 
 from dataclasses import dataclass

@@ -79,15 +79,15 @@ class IoMatch(Method):
             p /= recent.mean(axis=0) + 1e-6
             p, memory = p / p.sum(axis=-1, keepdims=True), {**memory, "recent": recent}
         unknown = (p * jax.nn.sigmoid(-weak["ova"])).sum(axis=-1)
-        q = jnp.column_stack([p * jax.nn.sigmoid(weak["ova"]), unknown])
+        targets = jnp.column_stack([p * jax.nn.sigmoid(weak["ova"]), unknown])
 
         inlier = (p.max(axis=-1) >= self.threshold) & (unknown < 0.5)
-        decided = (q.max(axis=-1) >= self.open_threshold) & (batch.progress >= WARM_UP)
+        decided = (targets.max(axis=-1) >= self.open_threshold) & (batch.progress >= WARM_UP)
         return {
             "supervised": losses.cross_entropy(labeled["logits"], labels).mean(),
             "one_vs_all": losses.one_vs_all(labeled["ova"], labels).mean(),
             "inlier": (inlier * losses.soft_cross_entropy(strong["logits"], p)).mean(),
-            "open_set": (decided * losses.soft_cross_entropy(strong["open"], q)).mean(),
+            "open_set": (decided * losses.soft_cross_entropy(strong["open"], targets)).mean(),
         }, memory
 
     def finish(self, run: Round) -> Verdict:

@@ -5,23 +5,25 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxossl.scores.confidence import own_and_rest, top_probability
+from jaxossl.scores.confidence import max_softmax, own_and_rest
 
 Logits = Float[Array, "batch classes"]
 PerImage = Float[Array, " batch"]
 
 
 def cross_entropy(logits: Logits, labels: Int[Array, " batch"]) -> PerImage:
+    """Each image's cross-entropy against its label."""
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
 def soft_cross_entropy(logits: Logits, targets: Float[Array, "batch classes"]) -> PerImage:
+    """Each image's cross-entropy against a distribution over the classes."""
     return optax.softmax_cross_entropy(logits, jax.lax.stop_gradient(targets))
 
 
 def confident(logits: Logits, threshold: float) -> PerImage:
-    """1 where the top probability reaches `threshold`, else 0."""
-    return (top_probability(logits) >= threshold).astype(logits.dtype)
+    """1 where the max-softmax reaches `threshold`, else 0."""
+    return (max_softmax(logits) >= threshold).astype(logits.dtype)
 
 
 def sharpened_divergence(teacher: Logits, student: Logits, temperature: float) -> PerImage:

@@ -1,7 +1,7 @@
 """OpenCoS (Park et al., 2021, arXiv:2107.08943), in its FixMatch form.
 
 SimCLR's projections split the pool once. Images near a class prototype go to FixMatch, and the
-surest of them count as labeled. The rest get soft labels, and BatchNorm layers of their own.
+most confident of them count as labeled. The rest get soft labels, and their own BatchNorm layers.
 """
 
 from dataclasses import dataclass, replace
@@ -74,7 +74,7 @@ class OpenCos(Method):
 
     def split_pool(self, run: Round) -> None:
         task, encoder = run.task, run.finished["pretraining"]
-        # Exact, as the detector measures predictions against these prototypes.
+        # The detector compares predictions with these prototypes, so both need the same precision.
         labeled, pool = (
             run.scan(rows, model=encoder, exact=True) for rows in (task.labeled, run.sample)
         )
@@ -90,8 +90,8 @@ class OpenCos(Method):
 
         kernel, bias = regress(labeled["features"], labels, 1 / (PENALTY * len(labels)))
         log_p = log_softmax(pool["features"][kept].astype(float) @ kernel + bias, axis=1)
-        surest = np.argsort(-log_p.max(axis=1), kind="stable")[: int(self.promoted * kept.sum())]
-        promote(run, run.sample[kept][surest], log_p[surest].argmax(axis=1), balanced=True)
+        best = np.argsort(-log_p.max(axis=1), kind="stable")[: int(self.promoted * kept.sum())]
+        promote(run, run.sample[kept][best], log_p[best].argmax(axis=1), balanced=True)
 
     def loss(self, net: Net, batch: Batch, memory: Memory) -> tuple[Terms, Memory]:
         labeled, weak, strong = net(batch["labeled"], batch["weak"], batch["strong"])

@@ -1,8 +1,8 @@
 """OpenLDN (Rizve et al., 2022, arXiv:2207.02261).
 
 First, extra outputs discover novel classes: predictions must agree with a pairwise similarity
-network, which learns by looking ahead. Then each novel class's surest images count as labeled,
-and a new network learns all classes with UDA.
+network, which learns by looking ahead. Then each novel class's most confident images count as
+labeled, and a new network learns all classes with UDA.
 """
 
 from dataclasses import dataclass, replace
@@ -118,14 +118,14 @@ class OpenLdn(Method):
         return self.objective(batch, net, memory["meta"]["params"]), memory
 
     def relabel(self, run: Round) -> None:
-        """Give each novel class as many of its surest images as a known class has labels."""
+        """Give each novel class its most confident images, as many as a known class has labels."""
         model = run.finished["discovery"] if run.index == 0 else run.model
         log_p = log_softmax(run.scan(run.sample, model=model)["open"].astype(float), axis=1)
-        guesses, surest = log_p.argmax(axis=1), np.argsort(-log_p.max(axis=1), kind="stable")
+        predicted, ranked = log_p.argmax(axis=1), np.argsort(-log_p.max(axis=1), kind="stable")
         count = len(run.task.labeled) // run.task.classes
         novel = range(run.task.classes, log_p.shape[1])
-        chosen = np.concatenate([surest[guesses[surest] == k][:count] for k in novel])
-        promote(run, run.sample[chosen], guesses[chosen])
+        chosen = np.concatenate([ranked[predicted[ranked] == k][:count] for k in novel])
+        promote(run, run.sample[chosen], predicted[chosen])
 
     def finish(self, run: Round) -> Verdict:
         return Verdict(detector=NovelOutputs())

@@ -24,7 +24,7 @@ WARM_UP = 10 / 512  # of the authors' 512 epochs
 
 @dataclass(frozen=True, kw_only=True)
 class OpenMatch(Method):
-    """Defaults follow the authors' CIFAR-10 script, whose `threshold` of 0 takes every guess."""
+    """Defaults follow the authors' CIFAR-10 script, whose `threshold` of 0 keeps every image."""
 
     paper_steps = 2**19
 
@@ -41,7 +41,7 @@ class OpenMatch(Method):
         warm_up = Stage(
             name="warm-up",
             share=WARM_UP,
-            floor=150,  # without a threshold, earlier guesses would only confirm themselves
+            floor=150,  # without a threshold, early mistakes would reinforce themselves
             streams=(
                 Stream("labeled", self.batch_size, {"flipped": augment.flip, "labeled": weak}),
                 Stream("pool", size, {"first": weak, "second": weak}),
@@ -69,12 +69,12 @@ class OpenMatch(Method):
         labeled, first, second = net(both, batch["first"], batch["second"])
         entropy = losses.binary_entropy(jnp.stack([first["ova"], second["ova"]]))
         # The inlier and the outlier probability differ by the same amount, hence the 2.
-        gaps = 2 * jnp.square(jax.nn.sigmoid(first["ova"]) - jax.nn.sigmoid(second["ova"]))
+        distances = 2 * jnp.square(jax.nn.sigmoid(first["ova"]) - jax.nn.sigmoid(second["ova"]))
         terms = {
             "supervised": losses.cross_entropy(labeled["logits"], labels).mean(),
             "one_vs_all": losses.one_vs_all(labeled["ova"], labels).mean(),
             "entropy": self.entropy_weight * entropy.mean(),
-            "consistency": self.consistency_weight * gaps.sum(axis=-1).mean(),
+            "consistency": self.consistency_weight * distances.sum(axis=-1).mean(),
         }
         if "strong" in batch.images:
             weak, strong = net(batch["weak"], batch["strong"])

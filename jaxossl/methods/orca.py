@@ -80,12 +80,14 @@ class Orca(Method):
         # The margin is added, not subtracted: it makes the labeled images easier.
         eased = logits[:count] + SCALE * memory["margin"] * jax.nn.one_hot(labels, logits.shape[1])
 
+        # Each image must agree with a partner: a random image of its class if it is labeled, and
+        # its nearest neighbour in the batch if not.
         others = ~jnp.eye(len(logits), dtype=bool)
-        mates = (labels[:, None] == labels) & others[:count, :count]
-        mate = jnp.where(mates.any(axis=1), losses.draw_among(batch.key, mates), jnp.arange(count))
+        peers = (labels[:, None] == labels) & others[:count, :count]
+        peer = jnp.where(peers.any(axis=1), losses.draw_among(batch.key, peers), jnp.arange(count))
         z = unit(first["features"])
         nearest = jnp.where(others[count:], z[count:] @ z.T, -jnp.inf).argmax(axis=1)
-        partners = second["open"][jnp.concatenate([mate, nearest])]
+        partners = second["open"][jnp.concatenate([peer, nearest])]
         agreement = jax.nn.log_softmax(logits) + jax.nn.log_softmax(partners)
         return {
             "supervised": losses.cross_entropy(eased, labels).mean(),

@@ -1,6 +1,6 @@
 """Pseudo-Label (Lee, 2013), with the threshold that later benchmarks add.
 
-The network's confident guesses for the pool become targets for the same images.
+The network's confident predictions for the pool become targets for the same images.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The labeled images alone: the rival that every other method has to beat.
+"""The labeled images alone: the baseline that every other method has to beat.
 
 It gets every label, and sieve's optimiser and views, which suit it better than the papers' SGD on
 weak views. `--set optimizer=sgd --set strong_views=false` gives the papers' baseline.
@@ -18,8 +18,11 @@ from jaxossl.training.stage import Batch, Net, Stage, Stream, Terms
 
 @dataclass(frozen=True, kw_only=True)
 class Supervised(Method):
-    """Attributes:
-    strong_views: Whether half of each batch is augmented strongly.
+    """Cross-entropy on the labeled images.
+
+    Attributes:
+        rate: Muon's learning rate.
+        strong_views: Whether half of each batch is augmented strongly.
     """
 
     uses_pool = False

@@ -16,6 +16,7 @@ from scipy.special import expit
 from jaxossl import augment
 from jaxossl.calibration.otsu import otsu
 from jaxossl.methods import losses, optimizers
+from jaxossl.methods.shared.rotation import ROTATION
 from jaxossl.models.heads import Linear
 from jaxossl.models.network import Model, Outputs
 from jaxossl.models.open_heads import Matching
@@ -31,7 +32,7 @@ RAMP = 0.2  # of the second stage
 
 @dataclass(frozen=True, kw_only=True)
 class T2t(Method):
-    """`pretrain` runs a first stage without UDA, at `pretrain_rate`."""
+    """`pretrain` runs a first stage without UDA, at the learning rate `pretrain_rate`."""
 
     paper_steps = 250_000
 
@@ -55,7 +56,7 @@ class T2t(Method):
             ),
             heads={
                 "logits": Linear(task.classes),
-                "turn": Linear(4),
+                ROTATION: Linear(4),
                 "match": Matching(task.classes),
             },
             loss=self.loss,
@@ -79,17 +80,17 @@ class T2t(Method):
         labeled, *kept = net(
             *(batch[v] for v in ("labeled", "weak", "strong") if v in batch.images)
         )
-        images, turns = augment.all_turns(batch["upright"])
-        [turned] = net(images)
+        images, rotations = augment.all_rotations(batch["upright"])
+        [rotated] = net(images)
         labels, keys = batch.labels["labeled"], jax.random.split(batch.key)
         terms = {
             "supervised": losses.cross_entropy(labeled["logits"], labels).mean(),
             "matching": _matching(net, keys[0], labeled, labels),
-            "rotation": losses.cross_entropy(turned["turn"], turns).mean(),
+            "rotation": losses.cross_entropy(rotated[ROTATION], rotations).mean(),
         }
         if kept:
             weak, strong = (output["logits"] for output in kept)
-            upright = {name: output[: len(batch["upright"])] for name, output in turned.items()}
+            upright = {name: output[: len(batch["upright"])] for name, output in rotated.items()}
             divergence = losses.sharpened_divergence(weak, strong, self.temperature)
             mask = losses.confident(weak, self.threshold) * batch.drawn["weak"]
             ramp = losses.ramp(batch.progress, RAMP)
@@ -119,29 +120,29 @@ def _matching(net: Net, key: Array, labeled: Outputs, labels: Array) -> Array:
     classes = jnp.arange(labeled["logits"].shape[-1])
     wrong = classes != labels[:, None]
     hard = jnp.where(wrong, labeled["logits"], -jnp.inf).argmax(axis=-1)
-    asked = [labels, hard]
+    queries = [labels, hard]
     if len(classes) > 2:
-        asked.append(losses.draw_among(key, wrong & (classes != hard[:, None])))
-    log_odds = _match(net, labeled, asked)
+        queries.append(losses.draw_among(key, wrong & (classes != hard[:, None])))
+    log_odds = _match(net, labeled, queries)
     return optax.sigmoid_binary_cross_entropy(
         log_odds, jnp.arange(len(log_odds)) < len(labels)
     ).mean()
 
 
 def _matching_entropy(net: Net, key: Array, pool: Outputs) -> Array:
-    """The head should make up its mind about the predicted class, and about a random other."""
+    """The head's entropy for the predicted class, and for a random other one."""
     predicted = pool["logits"].argmax(axis=-1)
     other = losses.draw_among(key, jnp.arange(pool["logits"].shape[-1]) != predicted[:, None])
     return losses.binary_entropy(_match(net, pool, [predicted, other])).mean()
 
 
-def _match(net: Net, outputs: Outputs, asked: list[Array]) -> Array:
+def _match(net: Net, outputs: Outputs, queries: list[Array]) -> Array:
     """One training pass of the matching head, over the images paired with each list of classes."""
     statistics = net.statistics["batch_stats"]
     log_odds, moved = Matching(outputs["logits"].shape[-1]).apply(
         {"params": net.params["match"], "batch_stats": statistics["match"]},
-        jnp.tile(outputs["features"], (len(asked), 1)),
-        jnp.concatenate(asked),
+        jnp.tile(outputs["features"], (len(queries), 1)),
+        jnp.concatenate(queries),
         train=True,
         method="pairs",
         mutable=["batch_stats"],

@@ -69,16 +69,17 @@ class Uasd(Method):
         confidence = _targets(memory["sums"][memory["validation_rows"]]).max(axis=-1)
         seen = confidence > 0
         threshold = jnp.where(seen.any(), losses.kept_mean(confidence, seen), FIRST_THRESHOLD)
-        q = _targets(memory["sums"][rows])
-        # The pool hides the validation images too. However they were drawn, they enter no loss.
-        kept = (q.max(axis=-1) >= threshold) * drawn * (1 - memory["validation"][rows])
+        targets = _targets(memory["sums"][rows])
+        # The pool stream can draw validation images too, and they must enter no loss.
+        kept = (targets.max(axis=-1) >= threshold) * drawn * (1 - memory["validation"][rows])
         weight = (batch.progress >= START) * losses.gaussian_ramp(batch.progress, RAMP)
 
         sums = memory["sums"].at[rows].add(drawn[:, None] * jax.nn.softmax(logits))
         supervised = losses.cross_entropy(outputs[0]["logits"], batch.labels["labeled"])
+        distillation = losses.soft_cross_entropy(logits, targets)
         return {
             "supervised": supervised.mean(),
-            "distillation": weight * losses.kept_mean(losses.soft_cross_entropy(logits, q), kept),
+            "distillation": weight * losses.kept_mean(distillation, kept),
         }, {**memory, "sums": sums}
 
 

@@ -3,7 +3,14 @@
 from jaxossl.calibration.cutoff import calibrated_cutoff
 from jaxossl.calibration.otsu import otsu
 from jaxossl.calibration.share import estimate_share
-from jaxossl.scores.confidence import doubt, energy, margin, top_probability
+from jaxossl.scores.confidence import (
+    doubt,
+    energy,
+    margin,
+    max_softmax,
+    max_softmax_score,
+    top_probability,
+)
 from jaxossl.scores.perturbation import confidence_variance, fixed_views, instability, mean_margin
 
 __all__ = [
@@ -15,6 +22,8 @@ __all__ = [
     "fixed_views",
     "instability",
     "margin",
+    "max_softmax",
+    "max_softmax_score",
     "mean_margin",
     "otsu",
     "top_probability",

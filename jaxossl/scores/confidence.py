@@ -20,13 +20,16 @@ def margin(logits: Logits) -> Scores:
     return top - rest.max(axis=-1)
 
 
-def top_probability(logits: Logits) -> Scores:
+def max_softmax(logits: Logits) -> Scores:
     """The largest softmax value. Lower means more likely unknown."""
     return jax.nn.softmax(logits).max(axis=-1)
 
 
-def doubt(logits: Logits) -> Scores:
-    """Log-odds against the top class. It ranks like 1 − max softmax, without rounding to 0."""
+def max_softmax_score(logits: Logits) -> Scores:
+    """log((1 − p)/p) for the largest softmax value p. Higher means more likely unknown.
+
+    It ranks images as 1 − p does, but float32 does not round the confident ones into ties.
+    """
     top, rest = own_and_rest(logits, logits.argmax(axis=-1))
     return jax.nn.logsumexp(rest, axis=-1) - top
 
@@ -34,3 +37,6 @@ def doubt(logits: Logits) -> Scores:
 def energy(logits: Logits) -> Scores:
     """−logsumexp of the logits. Higher means more likely unknown."""
     return -jax.nn.logsumexp(logits, axis=-1)
+
+
+top_probability, doubt = max_softmax, max_softmax_score  # other public names for the same functions

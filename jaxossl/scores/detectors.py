@@ -19,14 +19,14 @@ class Detector(Protocol):
 
 
 def passes_of(detector: Detector) -> int:
-    """The views of an image that it passes through a network at once, where it says so."""
+    """How many views of each image the detector runs through a network. It sets the batch size."""
     return getattr(detector, "passes", 1)
 
 
 @storable
 @flax.struct.dataclass
 class Softmax:
-    """The classifier's own doubt, for methods that define no score."""
+    """The max-softmax score, for methods that define no score."""
 
     def __call__(self, model: Model, images: Array, outputs: Outputs) -> Scores:
-        return confidence.doubt(outputs["logits"])
+        return confidence.max_softmax_score(outputs["logits"])

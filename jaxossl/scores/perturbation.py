@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxossl.augment import View
-from jaxossl.scores.confidence import margin, top_probability
+from jaxossl.scores.confidence import margin, max_softmax
 
 Function = Callable[[Array], Array]
 Images = Float[Array, "batch height width channels"]
@@ -26,13 +26,17 @@ def fixed_views(view: View, images: Images, count: int, *, mirror: bool, seed: i
 
 
 def instability(represent: Function, images: Images, views: Views) -> Scores:
-    """R(x) = Σ_k ‖h(x) − h(x_k)‖² / (K d). Higher means more likely unknown."""
+    """PAF's perturbation variance. Higher means more likely unknown.
+
+    It is R(x) = Σ_k ‖h(x) − h(x_k)‖² / (K d), where h is `represent`, which returns d numbers for
+    each image of a batch, and x_k are the K `views` from `fixed_views`.
+    """
     return jnp.square(jax.vmap(represent)(views) - represent(images)).mean(axis=(0, -1))
 
 
 def confidence_variance(logits: Function, images: Images, views: Views) -> Scores:
-    """Variance of the top softmax value over an image and its views. Higher is more unknown."""
-    return top_probability(jax.vmap(logits)(jnp.concatenate([images[None], views]))).var(axis=0)
+    """Variance of the max-softmax over an image and its views. Higher is more likely unknown."""
+    return max_softmax(jax.vmap(logits)(jnp.concatenate([images[None], views]))).var(axis=0)
 
 
 def mean_margin(logits: Function, views: Views) -> Scores:

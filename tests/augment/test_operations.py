@@ -143,9 +143,9 @@ def test_stepped_levels_are_the_published_ones():
 def test_each_image_gets_each_operation_equally_often(count, chance):
     rng = np.random.default_rng(0)
     pixels = (40 + 170 * rng.random((count, 24, 24, 3)) ** 2).astype(np.uint8)
-    share, seats = randaugment.seating(count, chance)
+    share, slots = randaugment.slot_counts(count, chance)
     amounts = [0.5, 0.5, 0.5, 0.5, 4, 128, 20, 0.25, 0.25, 3, 3]
-    rows = np.ones((seats // share, share), np.float32)
+    rows = np.ones((slots // share, share), np.float32)
     levels = randaugment.Levels(0.5 * rows, 4 * rows, 128 * rows, 20 * rows, 0.25 * rows, 3 * rows)
     candidates = [
         pixels,
@@ -155,10 +155,10 @@ def test_each_image_gets_each_operation_equally_often(count, chance):
         candidates.append(with_pillow(operation, pixels, [amount] * count))
     candidates = np.array(candidates, np.int16)
 
-    deal, trials = jax.jit(randaugment.deal_operations), 560
+    deal, trials = jax.jit(randaugment.apply_operations), 560
     tally = np.zeros((count, 14))
     for _ in range(trials):
-        dealt = np.asarray(deal(pixels, rng.random(seats, np.float32), levels))
+        dealt = np.asarray(deal(pixels, rng.random(slots, np.float32), levels))
         matches = abs(candidates - dealt).reshape(14, count, -1).max(axis=2) <= 1
         assert np.all(matches.sum(axis=0) == 1)
         tally += matches.T

@@ -185,18 +185,23 @@ def test_gaussian_noise_has_the_given_spread():
     assert stats.kstest(out.ravel() / 0.3, stats.norm.cdf).pvalue > 1e-3
 
 
-def test_turns_are_anticlockwise_as_in_pillow():
+def test_rotations_are_anticlockwise_as_in_pillow():
     images = noise(6, 5, 1)
 
-    def pillow(rows, turns):
-        pairs = zip(rows, turns, strict=True)
+    def pillow(rows, quarters):
+        pairs = zip(rows, quarters, strict=True)
         return [np.atleast_3d(Image.fromarray(x[..., 0]).rotate(90 * int(t))) for x, t in pairs]
 
-    turns = np.array([0, 1, 2, 3, 5, -1])
-    np.testing.assert_array_equal(jax.jit(augment.turn)(images, turns), pillow(images, turns))
-    turned, labels = jax.jit(augment.all_turns)(images)
+    angles = np.array([0, 1, 2, 3, 5, -1])
+    np.testing.assert_array_equal(jax.jit(augment.rotate)(images, angles), pillow(images, angles))
+    rotated, labels = jax.jit(augment.all_rotations)(images)
     np.testing.assert_array_equal(labels, np.repeat(range(4), 6))
-    np.testing.assert_array_equal(turned, pillow([*images] * 4, labels))
+    np.testing.assert_array_equal(rotated, pillow([*images] * 4, labels))
+    images = noise(40, 5, 1)
+    rotated, labels = jax.jit(augment.random_rotations)(KEY, images)
+    assert set(labels.tolist()) == {0, 1, 2, 3}
+    np.testing.assert_array_equal(rotated, pillow(images, labels))
+    assert (augment.turn, augment.all_turns) == (augment.rotate, augment.all_rotations)
 
 
 def test_misspelled_options_suggest_the_right_name():

@@ -26,12 +26,13 @@ def test_confidence_scores_match_their_definitions(scale):
     ordered, p = np.sort(logits), np.sort(scipy.special.softmax(logits, axis=1))
     expected = {
         scores.margin: ordered[:, -1] - ordered[:, -2],
-        scores.top_probability: p[:, -1],
-        scores.doubt: np.log(p[:, :-1].sum(1) / p[:, -1]),
+        scores.max_softmax: p[:, -1],
+        scores.max_softmax_score: np.log(p[:, :-1].sum(1) / p[:, -1]),
         scores.energy: -scipy.special.logsumexp(logits, axis=1),
     }
     for score, values in expected.items():
         np.testing.assert_allclose(score(jnp.asarray(logits)), values, rtol=1e-4, atol=1e-4)
+    assert (scores.top_probability, scores.doubt) == (scores.max_softmax, scores.max_softmax_score)
 
 
 def test_perturbation_scores_match_loops():

@@ -30,7 +30,7 @@ def pool_of(share, size=1000):
     return np.r_[np.arange(size - unknown) % KNOWN, KNOWN + np.arange(unknown) % 2]
 
 
-def test_the_signs_match_their_definitions():
+def test_the_scores_match_their_definitions():
     rng = np.random.default_rng(0)
     labels = np.arange(KNOWN).repeat(30)
     labeled, pool = outputs(labels, rng), outputs(pool_of(0.3, 200), rng)
@@ -59,7 +59,7 @@ def test_the_signs_match_their_definitions():
 @pytest.mark.parametrize("held_out", [3, 20])  # 12 in all is what 10 labels a class would leave
 @pytest.mark.parametrize("share", [0.0, 0.3, 0.8])
 def test_the_share_is_found(share, held_out):
-    estimates = [screened(pool_of(share), held_out, seed)[0].unknown.mean() for seed in range(3)]
+    estimates = [screened(pool_of(share), held_out, seed)[0].p_unknown.mean() for seed in range(3)]
     np.testing.assert_allclose(estimates, share, atol=0.08 if held_out == 20 else 0.12)
 
 
@@ -73,15 +73,15 @@ def test_the_detector_catches_classes_that_the_pool_never_held(share):
 
 def test_a_common_class_of_a_long_tailed_pool_is_not_called_unknown():
     screening, _, classes = screened(np.repeat([0, 1, 2, 3, 4], [800, 120, 60, 20, 200]))
-    assert screening.unknown[classes == 0].mean() < 0.05
-    assert screening.unknown[classes == 4].mean() > 0.85
+    assert screening.p_unknown[classes == 0].mean() < 0.05
+    assert screening.p_unknown[classes == 4].mean() > 0.85
 
 
 def test_a_pool_from_another_source_is_all_unknown():
     screening, _, _ = screened(pool_of(0.0), shift=CENTRES[7])
-    assert screening.unknown.mean() > 0.95
+    assert screening.p_unknown.mean() > 0.95
 
 
 def test_without_held_out_images_the_gap_decides():
     screening, _, classes = screened(pool_of(0.3), held_out=0)
-    assert np.mean((screening.unknown > 0.5) == (classes >= KNOWN)) > 0.97
+    assert np.mean((screening.p_unknown > 0.5) == (classes >= KNOWN)) > 0.97

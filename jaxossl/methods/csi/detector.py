@@ -1,4 +1,4 @@
-"""CSI's score, from contrasting an image's four quarter turns with those of reference images."""
+"""CSI's score, from contrasting an image's four rotations with those of reference images."""
 
 from functools import partial
 
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxossl import augment
+from jaxossl.methods.shared.rotation import ROTATION
 from jaxossl.models.network import Model, Outputs
 from jaxossl.scores.detectors import Scores
 from jaxossl.scores.perturbation import fixed_views
@@ -15,18 +16,21 @@ from jaxossl.storage import storable
 from jaxossl.vectors import unit
 
 Projections = Float[Array, "images 4 width"]
-TurnLogits = Float[Array, "images 4"]
+RotationLogits = Float[Array, "images 4"]
 TINY = 1e-6
 _crop = partial(augment.contrastive, area=(0.54, 0.54))
 
 
-def describe_turns(encoder: Model, images: Array, views: int) -> tuple[Projections, TurnLogits]:
-    """For each turn of each image: its projection and that turn's logit, averaged over `views`."""
-    turned, turns = augment.all_turns(images)
-    crops = fixed_views(_crop, turned, views, mirror=False)
+def encode_rotations(
+    encoder: Model, images: Array, views: int
+) -> tuple[Projections, RotationLogits]:
+    """For each rotation of each image, its projection and its own logit, averaged over `views`."""
+    rotated, rotations = augment.all_rotations(images)
+    crops = fixed_views(_crop, rotated, views, mirror=False)
     outputs = jax.vmap(encoder)(crops)
     projections = outputs["projection"].mean(axis=0).reshape(4, len(images), -1)
-    logits = outputs["turn"].mean(axis=0)[jnp.arange(len(turns)), turns].reshape(4, len(images))
+    logits = outputs[ROTATION].mean(axis=0)[jnp.arange(len(rotations)), rotations]
+    logits = logits.reshape(4, len(images))
     return projections.swapaxes(0, 1), logits.T
 
 
@@ -37,7 +41,7 @@ class ShiftedContrast:
 
     encoder: Model
     projections: Projections
-    logits: TurnLogits
+    logits: RotationLogits
     views: int = flax.struct.field(pytree_node=False)
 
     @property
@@ -45,7 +49,7 @@ class ShiftedContrast:
         return 4 * self.views
 
     def __call__(self, model: Model, images: Array, outputs: Outputs) -> Scores:
-        projections, logits = describe_turns(self.encoder, images, self.views)
+        projections, logits = encode_rotations(self.encoder, images, self.views)
         # The image's own norm stays in: CSI's training makes it larger for known images.
         nearest = jnp.einsum("itw,mtw->itm", projections, unit(self.projections)).max(axis=-1)
         usual_norm = jnp.linalg.norm(self.projections, axis=-1).mean(axis=0)

@@ -1,6 +1,6 @@
 """CSI (Tack et al., 2020, arXiv:2007.08176) as a filter in front of Pseudo-Label.
 
-Contrastive training on the labeled images treats an image's quarter turns as other images, and its
+Contrastive training on the labeled images treats an image's rotations as other images, and its
 score screens the pool. WAD's appendix compares with this pair but does not say how it is joined:
 the split at Otsu's threshold is ours.
 """
@@ -14,9 +14,10 @@ from jaxtyping import Array
 from jaxossl import augment
 from jaxossl.calibration.otsu import otsu
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.csi.detector import ShiftedContrast, describe_turns
+from jaxossl.methods.csi.detector import ShiftedContrast, encode_rotations
 from jaxossl.methods.pseudolabel import PseudoLabel
 from jaxossl.methods.shared.contrastive import two_view_loss
+from jaxossl.methods.shared.rotation import ROTATION
 from jaxossl.models.heads import Linear, Mlp
 from jaxossl.models.network import Model
 from jaxossl.models.tiles import map_batches
@@ -33,7 +34,7 @@ class Csi(Method):
     """The settings are CSI's; the second stage has Pseudo-Label's defaults.
 
     Attributes:
-        views: The crops that the score averages over. Scoring costs 4 · `views` passes an image.
+        views: The crops that the score averages over. Scoring costs 4 · `views` passes per image.
     """
 
     paper_steps = CONTRASTIVE_STEPS + PseudoLabel.paper_steps
@@ -44,12 +45,13 @@ class Csi(Method):
     views: int = 10
 
     def stages(self, task: Task) -> list[Stage]:
-        size, pair = min(self.batch_size, len(task.labeled)), {"first": _turned, "second": _turned}
+        size = min(self.batch_size, len(task.labeled))
+        pair = {"first": _rotated_crops, "second": _rotated_crops}
         contrastive = Stage(
             name="contrastive",
             share=CONTRASTIVE_STEPS,
             streams=(Stream("labeled", size, pair, passes=4),),
-            heads={"projection": Mlp(128), "turn": Linear(4)},
+            heads={"projection": Mlp(128), ROTATION: Linear(4)},
             loss=self.loss,
             optimizer=optimizers.lars(self.rate),
             average=0,
@@ -69,17 +71,18 @@ class Csi(Method):
     def loss(self, net: Net, batch: Batch, memory: Memory) -> tuple[Terms, Memory]:
         first, second = net(batch["first"], batch["second"])
         rows = jnp.tile(batch.rows["first"], 4)
-        turns = jnp.arange(4).repeat(len(batch.rows["first"]))
+        rotations = jnp.arange(4).repeat(len(batch.rows["first"]))
         # Rows are drawn with replacement, and an image must not repel its own copy.
-        same = (rows[:, None] == rows) & (turns[:, None] == turns)
+        same = (rows[:, None] == rows) & (rotations[:, None] == rotations)
         contrast = two_view_loss(first["projection"], second["projection"], self.temperature, same)
-        turn = losses.cross_entropy(jnp.vstack([first["turn"], second["turn"]]), jnp.tile(turns, 2))
-        return {"contrastive": contrast, "rotation": turn.mean()}, memory
+        logits = jnp.vstack([first[ROTATION], second[ROTATION]])
+        rotation = losses.cross_entropy(logits, jnp.tile(rotations, 2))
+        return {"contrastive": contrast, "rotation": rotation.mean()}, memory
 
     def screen_pool(self, run: Round) -> None:
         task, encoder = run.task, run.finished["contrastive"]
         reference = map_batches(
-            _describe, task.take, task.labeled, encoder, passes=4 * self.views, views=self.views
+            _encode, task.take, task.labeled, encoder, passes=4 * self.views, views=self.views
         )
         run.archive["projections"], run.archive["turn_logits"] = reference
         inlier = -run.score(run.sample, self.detector(run))
@@ -93,12 +96,12 @@ class Csi(Method):
         return Verdict(detector=self.detector(run))
 
 
-def _turned(key: Array, images: Array, *, mirror: bool) -> Array:
-    """All four turns, each with a crop of its own. A flip after the turn would hide the turn."""
+def _rotated_crops(key: Array, images: Array, *, mirror: bool) -> Array:
+    """All four rotations, each with its own crop. A flip comes first, or it would change them."""
     flip, crop = jax.random.split(key)
-    turned, _ = augment.all_turns(augment.flip(flip, images, mirror=mirror))
-    return augment.contrastive(crop, turned, mirror=False)
+    rotated, _ = augment.all_rotations(augment.flip(flip, images, mirror=mirror))
+    return augment.contrastive(crop, rotated, mirror=False)
 
 
-def _describe(images: Array, tile: Array, encoder: Model, views: int) -> tuple[Array, Array]:
-    return describe_turns(encoder, images, views)
+def _encode(images: Array, index: Array, encoder: Model, views: int) -> tuple[Array, Array]:
+    return encode_rotations(encoder, images, views)

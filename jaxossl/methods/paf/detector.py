@@ -14,7 +14,7 @@ from jaxossl.scores import perturbation
 from jaxossl.scores.detectors import Scores
 from jaxossl.storage import storable
 
-Space = Literal["projection", "features", "probabilities"]
+Representation = Literal["projection", "features", "probabilities"]
 Perturbation = Literal["jitter", "weak", "affine"]
 Statistic = Literal["instability", "confidence_variance"]
 PERTURBATIONS: dict[str, augment.View] = {
@@ -28,10 +28,13 @@ TINY = 1e-30  # a view can equal the image, and log 0 would wreck Otsu's thresho
 @storable
 @flax.struct.dataclass
 class Instability:
-    """The logarithm of R, or of the confidence's variance, over `count` fixed perturbations."""
+    """The logarithm of R, or of the max-softmax's variance, over `count` fixed perturbations.
+
+    `space` is the output of the network on which R is measured.
+    """
 
     statistic: Statistic = flax.struct.field(pytree_node=False)
-    space: Space = flax.struct.field(pytree_node=False)
+    space: Representation = flax.struct.field(pytree_node=False)
     view: Perturbation = flax.struct.field(pytree_node=False)
     count: int = flax.struct.field(pytree_node=False)
     mirror: bool = flax.struct.field(pytree_node=False)

@@ -14,7 +14,8 @@ import numpy as np
 from jaxossl import augment
 from jaxossl.calibration.otsu import otsu
 from jaxossl.methods import losses, optimizers
-from jaxossl.methods.paf.detector import Instability, Perturbation, Space, Statistic
+from jaxossl.methods.paf.detector import Instability, Perturbation, Representation, Statistic
+from jaxossl.methods.shared.rotation import ROTATION
 from jaxossl.models.heads import Linear, Mlp
 from jaxossl.settings import Fraction, Positive
 from jaxossl.training.method import Method, Verdict
@@ -30,7 +31,7 @@ class Paf(Method):
 
     batch_size: int = 64
     unlabeled_batch_size: int = 128
-    rate: Positive | None = None  # 0.02 for Muon, the paper's 0.03 for SGD
+    rate: Positive | None = None  # learning rate: 0.02 for Muon, the paper's 0.03 for SGD
     weight_decay: float = 5e-4  # of SGD
     threshold: Fraction = 0.8
     temperature: Positive = 0.4
@@ -42,14 +43,14 @@ class Paf(Method):
     consistency_weight: float = 1.0
     rotation_weight: float = 1.0
     shared_head: bool = False
-    # Its readings.
-    space: Space = "probabilities"
+    # Where the paper can be read in several ways.
+    space: Representation = "probabilities"
     perturbation: Perturbation = "affine"
     otsu_scale: Literal["linear", "log"] = "log"
     consistency_on: Literal["labeled", "kept"] = "labeled"
     # Departures that suit short runs.
     muon: bool = True  # in place of SGD
-    glyph_views: bool = True  # affine views for images that cannot be mirrored
+    glyph_views: bool = True  # affine views for images that cannot be flipped
 
     def stages(self, task: Task) -> list[Stage]:
         weak: augment.View = augment.weak
@@ -68,7 +69,7 @@ class Paf(Method):
             heads={
                 "logits": Linear(task.classes),
                 "projection": Mlp(128, 128),
-                "turn": Linear(4, source="projection") if self.shared_head else Mlp(4, 128),
+                ROTATION: Linear(4, source="projection") if self.shared_head else Mlp(4, 128),
             },
             loss=self.loss,
             optimizer=optimizers.muon(self.rate or 0.02) if self.muon else sgd,
@@ -86,13 +87,13 @@ class Paf(Method):
         run.memory |= {"everything": ones, "kept": run.memory["pool"], "stability": ones}
 
     def loss(self, net: Net, batch: Batch, memory: Memory) -> tuple[Terms, Memory]:
-        turned, turns = augment.all_turns(batch["upright"])
-        images = {**batch.images, "upright": turned}
+        rotated, rotations = augment.all_rotations(batch["upright"])
+        images = {**batch.images, "upright": rotated}
         out = dict(zip(images, net(*images.values()), strict=True))
 
         one, other = ("weak", "weak again") if "weak again" in out else ("first", "second")
         consistency = jnp.square(out[one]["projection"] - out[other]["projection"])
-        rotation = losses.cross_entropy(out["upright"]["turn"], turns)
+        rotation = losses.cross_entropy(out["upright"][ROTATION], rotations)
         supervised = losses.cross_entropy(out["first"]["logits"], batch.labels["first"])
         terms = {
             "supervised": supervised.mean(),

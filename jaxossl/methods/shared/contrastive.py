@@ -32,10 +32,10 @@ def two_view_loss(
     z = unit(jnp.concatenate([first, second]))
     others = ~jnp.eye(len(z), dtype=bool)
     logits = z @ z.T / temperature
-    surprise = jax.nn.logsumexp(logits, axis=1, where=others, keepdims=True) - logits
+    minus_log_p = jax.nn.logsumexp(logits, axis=1, where=others, keepdims=True) - logits
     pairs = jnp.eye(len(first)) if pairs is None else jax.lax.stop_gradient(pairs)
     weights = jnp.tile(pairs, (2, 2)) * others
-    return ((weights * surprise).sum(axis=1) / weights.sum(axis=1)).mean()
+    return ((weights * minus_log_p).sum(axis=1) / weights.sum(axis=1)).mean()
 
 
 def simclr_stage(

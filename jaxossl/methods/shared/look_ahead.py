@@ -19,7 +19,7 @@ from jaxossl.training.rounds import Memory
 from jaxossl.training.stage import Net, Terms
 
 HIDDEN = 100
-TRIAL_RATE = 1e-3  # of the step that is looked past
+TRIAL_LEARNING_RATE = 1e-3  # of the trial step
 
 
 def first_meta_state(rng: np.random.Generator, *widths: int) -> dict[str, Any]:
@@ -51,23 +51,26 @@ def meta_gradient(
     objective: Callable[[Net, Variables], Terms],
     labeled_loss: Callable[[Net], Array],
 ) -> Variables:
-    """∇_φ labeled_loss(θ − TRIAL_RATE · ∇_θ objective(θ, φ)). No pass moves `net`'s statistics."""
+    """∇_φ labeled_loss(θ − η ∇_θ objective(θ, φ)), where η is the trial step's learning rate.
+
+    θ are the parameters of `net`, and φ is `meta`. No pass moves `net`'s BatchNorm statistics.
+    """
 
     def total(params: Variables, meta: Variables) -> Array:
         return sum(objective(replace(net, params=params), meta).values(), jnp.zeros(()))
 
     def loss_ahead(meta: Variables) -> Array:
         gradient = jax.grad(total)(net.params, meta)
-        ahead = jax.tree.map(lambda p, g: p - TRIAL_RATE * g, net.params, gradient)
+        ahead = jax.tree.map(lambda p, g: p - TRIAL_LEARNING_RATE * g, net.params, gradient)
         return labeled_loss(replace(net, params=ahead))
 
     return jax.grad(loss_ahead)(meta)
 
 
-def meta_step(memory: Memory, gradient: Variables, rate: float, step: Array) -> Memory:
+def meta_step(memory: Memory, gradient: Variables, learning_rate: float, step: Array) -> Memory:
     """The memory after one Adam step on the meta network."""
     meta = memory["meta"]
     moments = optax.ScaleByAdamState(step, meta["mean"], meta["variance"])
     direction, moments = optax.scale_by_adam().update(gradient, moments)
-    params = jax.tree.map(lambda p, d: p - rate * d, meta["params"], direction)
+    params = jax.tree.map(lambda p, d: p - learning_rate * d, meta["params"], direction)
     return {**memory, "meta": {"params": params, "mean": moments.mu, "variance": moments.nu}}

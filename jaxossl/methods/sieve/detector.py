@@ -1,6 +1,7 @@
-"""Sieve's four signs that an image is unknown, and the detector that mixes them.
+"""Sieve's four unknown scores, and the detectors that mix them.
 
-They are pure functions of a network's outputs, and run on NumPy and JAX arrays alike.
+They are pure functions of a network's outputs, and run on NumPy and JAX arrays alike. Stored models
+hold the names of these classes and of their fields, in which a score is called a sign.
 """
 
 from collections.abc import Mapping
@@ -12,20 +13,26 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxossl.models.network import Model, Outputs
-from jaxossl.scores.confidence import doubt
+from jaxossl.scores.confidence import max_softmax_score
 from jaxossl.scores.detectors import Detector, Scores
 from jaxossl.storage import storable
 from jaxossl.vectors import unit
 
-Arrays = Mapping[str, Any]  # "features", "logits" and "unknown"
-DISTANCE = 0  # the column of the one sign that needs no unknown images in the pool
-RIDGE = 0.01  # of a covariance's mean eigenvalue
+Arrays = Mapping[str, Any]  # a network's "features", "logits" and "unknown"
+DISTANCE = 0  # the column of the one score that needs no unknown images in the pool
+RIDGE = 0.01  # added to a covariance, as a share of its mean eigenvalue
 
 
 @storable
 @flax.struct.dataclass
 class SieveSigns:
-    """Fitted to the labeled images' class means, and to how the pool departs from them."""
+    """The four scores. For each, higher means more likely unknown.
+
+    Attributes:
+        means: Of each labeled class's features, taken at unit length.
+        whitening: Makes the Mahalanobis distance within the classes a Euclidean one.
+        direction: In which the pool's features differ from the labeled images'.
+    """
 
     means: Float[np.ndarray, "classes width"]
     whitening: Float[np.ndarray, "width width"]
@@ -33,36 +40,36 @@ class SieveSigns:
 
     @classmethod
     def fit(cls, labeled: Arrays, labels: np.ndarray, pool: Arrays) -> "SieveSigns":
-        known, others = (unit(x["features"]).astype(float) for x in (labeled, pool))
+        known, unlabeled = (unit(x["features"]).astype(float) for x in (labeled, pool))
         means = np.stack([known[labels == k].mean(0) for k in range(pool["logits"].shape[1])])
-        # With fewer labels than features, most of their covariance is guesswork.
+        # The fewer labels there are for each feature, the noisier their covariance is.
         within = _covariance(known - means[labels], RIDGE + 0.2 * known.shape[1] / len(known))
-        # Measured from each image's own class, so that another mix of classes is no departure.
-        departure = (others - means[pool["logits"].argmax(1)]).mean(0)
-        direction = np.linalg.solve(_covariance(others - others.mean(0), RIDGE), departure)
+        # Measured from each image's own class, so that another mix of known classes is no shift.
+        shift = (unlabeled - means[pool["logits"].argmax(1)]).mean(0)
+        direction = np.linalg.solve(_covariance(unlabeled - unlabeled.mean(0), RIDGE), shift)
         whitening = np.linalg.cholesky(np.linalg.inv(within))
         return cls(*(x.astype(np.float32) for x in (means, whitening, direction)))
 
     def __call__(self, outputs: Arrays) -> Float[Any, "images 4"]:
-        """Log Mahalanobis distance, the pool's direction, energy and the unknown head's logit."""
-        v, logits = unit(outputs["features"]), outputs["logits"]
-        xp = v.__array_namespace__()
-        white, centres = v @ self.whitening, self.means @ self.whitening
-        squares = (white**2).sum(1)[:, None] - 2 * white @ centres.T + (centres**2).sum(1)
-        distance = xp.log(xp.maximum(squares.min(1), 1e-6))
-        along = (v - xp.asarray(self.means)[logits.argmax(1)]) @ self.direction
+        """Log Mahalanobis distance, offset along `direction`, energy and the unknown logit."""
+        features, logits = unit(outputs["features"]), outputs["logits"]
+        xp = features.__array_namespace__()  # NumPy or jax.numpy
+        white, centres = features @ self.whitening, self.means @ self.whitening
+        squared = (white**2).sum(1)[:, None] - 2 * white @ centres.T + (centres**2).sum(1)
+        distance = xp.log(xp.maximum(squared.min(1), 1e-6))
+        offset = (features - xp.asarray(self.means)[logits.argmax(1)]) @ self.direction
         top = logits.max(1)
         energy = -top - xp.log(xp.exp(logits - top[:, None]).sum(1))
-        return xp.stack([distance, along, energy, outputs["unknown"][:, 0]], axis=1)
+        return xp.stack([distance, offset, energy, outputs["unknown"][:, 0]], axis=1)
 
 
 @storable
 @flax.struct.dataclass
 class Screen:
-    """A soft maximum of two mixes of the signs.
+    """Sieve's detector: a soft maximum of two weighted sums of the four scores.
 
-    The first finds the unknown classes that the pool held. The second is the distance alone, which
-    also finds those that it never held.
+    The first sum is fitted, and finds the unknown classes that the pool held. The second is the
+    distance alone, which also finds classes that the pool never held.
     """
 
     signs: SieveSigns
@@ -80,9 +87,10 @@ class Screen:
 @storable
 @flax.struct.dataclass
 class ScreenThenDoubt:
-    """For a classifier trained apart: another model's screen flags, and the doubt ranks.
+    """The detector of a run that ships a classifier trained on the labels alone.
 
-    Images on one side of the screen's threshold are ordered as the classifier alone orders them.
+    Sieve's own model, `screened_by`, decides the sign of the score: positive if its `screen` flags
+    the image. Among images of one sign, the classifier's max-softmax score sets the order.
     """
 
     screened_by: Model
@@ -93,8 +101,9 @@ class ScreenThenDoubt:
     def __call__(self, model: Model, images: Array, outputs: Outputs) -> Scores:
         screened = self.screened_by.averaged(images, self.mirror)
         flagged = self.screen(self.screened_by, images, screened) > self.threshold
-        odds = doubt(outputs["logits"])
-        return jnp.where(flagged, 1, -1) + odds / (10 + jnp.abs(odds))
+        log_odds = max_softmax_score(outputs["logits"])
+        # The fraction lies between −1 and 1, so it never changes the sign.
+        return jnp.where(flagged, 1, -1) + log_odds / (10 + jnp.abs(log_odds))
 
 
 def _covariance(centred: np.ndarray, ridge: float) -> np.ndarray:

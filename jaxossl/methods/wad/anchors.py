@@ -14,7 +14,10 @@ from jaxossl.vectors import cosines
 
 
 class Nearest(NamedTuple):
-    """Each image's nearest class, its best cosine there, and its best in any other class."""
+    """Each image's nearest class, and the paper's p and q.
+
+    p is the image's highest cosine to an anchor of that class, and q to one of any other class.
+    """
 
     label: Any
     p: Any
@@ -39,11 +42,12 @@ def search(
     anchors: Float[np.ndarray, "anchors width"],
     labels: Int[np.ndarray, " anchors"],
 ) -> Nearest:
-    """`nearest_classes` for any number of images, of which one tile is on the device at a time."""
-    return map_batches(_tile, embeddings.__getitem__, np.arange(len(embeddings)), anchors, labels)
+    """`nearest_classes` for any number of images, of which one batch is on the device at a time."""
+    rows = np.arange(len(embeddings))
+    return map_batches(_search_batch, embeddings.__getitem__, rows, anchors, labels)
 
 
-def _tile(embeddings: Array, tile: Array, anchors: Array, labels: Array) -> Nearest:
+def _search_batch(embeddings: Array, index: Array, anchors: Array, labels: Array) -> Nearest:
     return nearest_classes(embeddings, anchors, labels)
 
 

@@ -41,17 +41,21 @@ MOST_TEACHER_STEPS = 120_000  # of a protocol's default run on an accelerator
 def pseudo_labels(
     embeddings: np.ndarray, anchor_embeddings: np.ndarray, anchor_labels: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """ŷ and w = p·(1 − q/p), written so that it holds at p = 0 too."""
+    """Each image's pseudo-label ŷ and its weight w.
+
+    ŷ is the class of the nearest anchor, or labeled image, by cosine. With p that cosine and q the
+    highest to any other class, w is p − q. That is the paper's p·(1 − q/p), and holds at p = 0 too.
+    """
     label, p, q = anchors.search(embeddings, anchor_embeddings, anchor_labels)
     return label, p - q
 
 
 def student_loss(
-    labeled_logits: Array, labels: Array, pool_logits: Array, guesses: Array, weights: Array
+    labeled_logits: Array, labels: Array, pool_logits: Array, targets: Array, weights: Array
 ) -> Terms:
     return {
         "supervised": losses.cross_entropy(labeled_logits, labels).mean(),
-        "distillation": (weights * losses.cross_entropy(pool_logits, guesses)).mean(),
+        "distillation": (weights * losses.cross_entropy(pool_logits, targets)).mean(),
     }
 
 
@@ -61,11 +65,11 @@ def promotion_count(pool_size: int, after_round: int, alpha: float, decay_rounds
     return math.floor(fractions.Fraction(str(alpha)) * left**2 * pool_size)
 
 
-def best_fitted(logits: np.ndarray, guesses: np.ndarray, count: int) -> np.ndarray:
-    """The places of the `count` lowest cross-entropies; of equal ones, the first."""
+def best_fitted(logits: np.ndarray, targets: np.ndarray, count: int) -> np.ndarray:
+    """The indices of the `count` lowest cross-entropies; of equal ones, the first."""
     # In float32, the loss of every image that the student is sure of would round to 0.
     log_p = scipy.special.log_softmax(logits.astype(np.float64), axis=1)
-    return np.argsort(-log_p[np.arange(len(guesses)), guesses], kind="stable")[:count]
+    return np.argsort(-log_p[np.arange(len(targets)), targets], kind="stable")[:count]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +91,7 @@ class Wad(Method):
     muon: bool = True
     views: Literal["suited", "paper"] = "suited"
     whiten: bool = False
-    average: Fraction = 0.99
+    average: Fraction = 0.99  # the decay of the student's EMA
     warm_start: bool = True
 
     def stages(self, task: Task) -> list[Stage]:
@@ -167,12 +171,13 @@ class Wad(Method):
         """Take over the teacher's backbone and input scaling, where the student's are alike."""
         if self.teacher is not None:  # from here on, checkpoints hold it
             run.archive["teacher"] = teacher.load(self.teacher, run.task)
-        taught = teacher_of(run)
-        alike = taught.network.backbone == run.task.backbone and not self.whiten
+        teacher_model = teacher_of(run)
+        alike = teacher_model.network.backbone == run.task.backbone and not self.whiten
         if not (self.warm_start and alike):
             return variables
+        trained = teacher_model.variables
         return {
-            kind: {name: taught.variables[kind].get(name, own) for name, own in parts.items()}
+            kind: {name: trained[kind].get(name, own) for name, own in parts.items()}
             for kind, parts in variables.items()
         }
 
@@ -188,9 +193,9 @@ class Wad(Method):
 
     def loss(self, net: Net, batch: Batch, memory: Memory) -> tuple[Terms, Memory]:
         (labeled,), (pool,) = net(batch["labeled"]), net(batch["pool"])
-        guesses, weights = (memory[name][batch.rows["pool"]] for name in ("guesses", "weights"))
+        targets, weights = (memory[name][batch.rows["pool"]] for name in ("guesses", "weights"))
         labels = batch.labels["labeled"]
-        return student_loss(labeled["logits"], labels, pool["logits"], guesses, weights), memory
+        return student_loss(labeled["logits"], labels, pool["logits"], targets, weights), memory
 
     def next_round(self, run: Round) -> None:
         """Promote after the round just ended, then label and weigh what remains of the pool."""
@@ -205,34 +210,34 @@ class Wad(Method):
         pool = np.flatnonzero(memory["remaining"])
         memory["weights"] = np.zeros(task.size, np.float32)
         if len(pool):
-            guesses, weights = pseudo_labels(z[pool], z[labeled], memory["labels"][labeled])
-            memory["guesses"][pool], memory["weights"][pool] = guesses, weights
+            targets, weights = pseudo_labels(z[pool], z[labeled], memory["labels"][labeled])
+            memory["guesses"][pool], memory["weights"][pool] = targets, weights
             run.log["mean_weight"] = weights.mean()
 
     def promote_best(self, run: Round) -> None:
         """The images whose teacher's label the student fits best keep that label."""
-        pool, guesses = np.flatnonzero(run.memory["remaining"]), run.memory["guesses"]
+        pool, targets = np.flatnonzero(run.memory["remaining"]), run.memory["guesses"]
         if count := promotion_count(len(pool), run.index, self.alpha, self.decay_rounds):
-            best = pool[best_fitted(run.scan(pool)["logits"], guesses[pool], count)]
+            best = pool[best_fitted(run.scan(pool)["logits"], targets[pool], count)]
             run.memory["remaining"][best], run.archive["promoted after"][best] = 0, run.index
         promoted = np.flatnonzero(run.archive["promoted after"])
-        promote(run, promoted, guesses[promoted])
+        promote(run, promoted, targets[promoted])
 
     def finish(self, run: Round) -> Verdict:
-        task, taught = run.task, teacher_of(run)
+        task, teacher_model = run.task, teacher_of(run)
         # The table holds the user's labeled images first, the held-out ones among them.
         pool = slice(len(task.labeled) + len(task.held_out), None)
         rounds, labels = run.archive["promoted after"][pool], run.memory["labels"][pool]
         rows = np.flatnonzero(rounds)
         files = {
-            teacher.FILE: teacher.as_file(taught, task.image_shape),
+            teacher.FILE: teacher.as_file(teacher_model, task.image_shape),
             PROMOTIONS: {"row": rows, "round": rounds[rows], "label": labels[rows]},
         }
         if self.score == "softmax":
             return Verdict(files=files)
-        # Promoted anchors are left out: each would vouch for itself, rightly or not.
-        known = run.scan(task.labeled, model=taught, exact=True)["projection"]
-        return Verdict(detector=anchors.AnchorDistance(taught, known), files=files)
+        # Promoted images are left out. As anchors they would score as known, even if they are not.
+        known = run.scan(task.labeled, model=teacher_model, exact=True)["projection"]
+        return Verdict(detector=anchors.AnchorDistance(teacher_model, known), files=files)
 
 
 def teacher_of(run: Round) -> Model:

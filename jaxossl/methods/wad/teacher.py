@@ -26,7 +26,7 @@ paper_view = partial(augment.contrastive, colours=augment.WAD_COLOURS)
 
 
 def paper_optimizer(epochs: int) -> optimizers.Optimizer:
-    """SGD that warms up to rate 1. A shorter run takes the same curve faster."""
+    """SGD that warms up to learning rate 1. A shorter run follows the same curve faster."""
 
     def schedule(progress: Array) -> Array:
         epoch = progress * epochs
@@ -56,7 +56,7 @@ def bank_loss(
 
 
 def with_memory_bank(simclr: Stage, temperature: float) -> Stage:
-    """The same stage under instance discrimination (Wu et al., 2018), with one view an image."""
+    """The same stage under instance discrimination (Wu et al., 2018), with one view per image."""
 
     def begin(run: Round) -> None:
         weigh_everything(run)
