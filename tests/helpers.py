@@ -1,5 +1,6 @@
 """Small synthetic data and a way to run the command line."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -35,6 +36,24 @@ def open_set_files(folder, **sizes):
         np.savez(folder / name, images=images, **({} if labels is None else {"labels": labels}))
         arguments += [f"--{name}", str(folder / f"{name}.npz")]
     return arguments
+
+
+@contextlib.contextmanager
+def compilations():
+    """Gives a list that grows by one for each program that JAX compiles or loads from its cache."""
+    from jax import monitoring
+
+    programs = []
+
+    def listen(event, seconds, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            programs.append(details)
+
+    monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield programs
+    finally:
+        monitoring.unregister_event_duration_listener(listen)
 
 
 def command(*arguments):

@@ -1,9 +1,10 @@
 """Commands start fast because each imports only what it uses."""
 
-import re
+import dataclasses
+import importlib
+import pkgutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -49,11 +50,36 @@ def test_predicting_imports_nothing_that_only_learning_needs(tmp_path):
     assert not {"scipy.linalg", "sklearn", "optax", "orbax", "torch"} & set(modules)
 
 
-def test_loading_knows_the_module_of_every_storable_class():
-    root, marked = Path(jaxossl.__file__).parent, r"storable\n(?:@.*\n)*class (\w+)"
-    found = {
-        ".".join(path.relative_to(root).with_suffix("").parts): tuple(names)
-        for path in root.rglob("*.py")
-        if (names := re.findall(marked, path.read_text("utf-8")))
-    }
-    assert found == storage.MODULES
+def blank_descriptions():
+    """What a file would hold for each storable class of the package, with 1 in each field."""
+    for found in pkgutil.walk_packages(jaxossl.__path__, "jaxossl."):
+        if found.name.startswith(("jaxossl.__main__", "jaxossl.crosscheck.")):
+            continue  # the first runs a command, and the rest need PyTorch
+        for cls in vars(importlib.import_module(found.name)).values():
+            if isinstance(cls, type) and cls.__module__ == found.name:
+                try:
+                    blank = object.__new__(cls)
+                    for field in dataclasses.fields(cls):
+                        object.__setattr__(blank, field.name, 1)
+                    yield storage.describe(blank, {})
+                except TypeError:  # the class is abstract, no dataclass, or not storable
+                    continue
+
+
+LOAD_EACH = """
+import sys
+for description in {descriptions}:
+    # Forget the package, or one class's imports would register the next class.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "jaxossl"]:
+        del sys.modules[name]
+    from jaxossl import storage
+    print(type(storage.rebuild(description, dict())).__name__)
+"""
+
+
+@pytest.mark.slow
+def test_every_storable_class_loads_in_a_fresh_process():
+    descriptions = list(blank_descriptions())
+    names = [description["class"] for description in descriptions]
+    assert {"Predictor", "WideResNet", "Screen"} < set(names)
+    assert python(LOAD_EACH.format(descriptions=descriptions)) == names

@@ -4,6 +4,7 @@ All runs of a method have tables of one size, so they share its compiled steps.
 """
 
 import signal
+from collections import Counter
 from dataclasses import replace
 
 import flax.linen as nn
@@ -21,7 +22,7 @@ from jaxossl.training import trainer as training
 from jaxossl.training.step import compile_chunk
 from jaxossl.training.stopping import StoppedError
 from jaxossl.training.table import image_table
-from tests.helpers import shapes
+from tests.helpers import compilations, shapes
 
 pytestmark = pytest.mark.slow
 
@@ -62,6 +63,7 @@ class Runs:
     def __init__(self, name):
         self.method, self.steps = catalog.method_class(name)(), {}
         self.task, self.calls = usual_task(self.method), {}
+        self.compilations = Counter()  # of each stage's step
 
     def train(self, task, steps, folder=None, break_at=None):
         """The model and detector. SIGTERM comes during step `break_at`."""
@@ -76,7 +78,10 @@ class Runs:
                     self.calls[learner.stage.name] = learner, jax.eval_shape(tuple, arguments)
                 if self.taken == break_at:
                     signal.raise_signal(signal.SIGTERM)
-                return jitted(*arguments)
+                with compilations() as compiled:
+                    result = jitted(*arguments)
+                self.compilations[learner.stage.name] += len(compiled)
+                return result
 
             return counted
 
@@ -104,7 +109,7 @@ def _infer(images, tile, model, detector):
 def runs(request):
     runs = Runs(request.param)
     runs.result = runs.train(runs.task, STEPS)
-    runs.programs = {name: step._cache_size() for name, step in runs.steps.items()}
+    runs.programs = dict(runs.compilations)
     return runs
 
 

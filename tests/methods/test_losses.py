@@ -60,6 +60,9 @@ class Step:
             "q": distributions(toy.SIZE),
             "u": rng.random(toy.SIZE, np.float32),
             "w": rng.random(toy.SIZE, np.float32),
+            "stability": rng.random(toy.SIZE, np.float32),
+            "weights": rng.random(toy.SIZE, np.float32),
+            "guesses": rng.integers(classes, size=toy.SIZE),
         }
 
     def numpy(self, params=None):
@@ -128,6 +131,26 @@ def test_terms_gradients_and_state_follow_the_paper(name, oracle, options):
         slope = (ahead[term] - behind[term]) / 2e-7
         assert_allclose(slopes[term], slope, rtol=2e-3, atol=1e-5, err_msg=term)
     jax.tree.map(partial(assert_allclose, rtol=1e-4, atol=1e-5), state, expected_state)
+
+
+@pytest.mark.slow
+def test_no_two_methods_have_the_same_losses():
+    """At equal settings, so that a copy with other defaults does not count as another method."""
+
+    def total_loss(step):
+        def terms(params, memory):
+            return step.stage.loss(toy.training_net(step.model, params), step.batch, memory)[0]
+
+        return round(float(sum(jax.jit(terms)(step.params, step.memory).values())), 4)
+
+    def losses_by_stage(name):
+        method, equal = catalog.method_class(name)(), {"threshold": 0.5, "temperature": 0.5}
+        settings = {key: value for key, value in equal.items() if hasattr(method, key)}
+        stages = range(len(method.stages(toy.toy_task(3))))
+        return tuple(total_loss(Step(name, number, **settings)) for number in stages)
+
+    names = [name for name in catalog.METHODS if not name.endswith("-no-pretrain")]
+    assert len({losses_by_stage(name) for name in names}) == len(names)
 
 
 @pytest.mark.parametrize("name", ["ds3l", "openldn"])
