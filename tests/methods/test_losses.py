@@ -1,4 +1,4 @@
-"""Each baseline's terms, their gradients and what a step writes, against float64 oracles."""
+"""Each method's terms, their gradients and what a step writes, against float64 oracles."""
 
 import copy
 from functools import partial
@@ -13,7 +13,7 @@ from jaxossl import catalog
 from jaxossl.methods import losses, optimizers
 from jaxossl.methods.shared.look_ahead import first_meta_state, meta_step
 from jaxossl.models.network import Model
-from tests.methods import oracles, toy
+from tests.methods import oracles, sieve_oracle, toy
 
 draw_among = losses.draw_among
 
@@ -29,9 +29,11 @@ def last_allowed_instead_of_a_draw(monkeypatch):
 class Step:
     """One made-up step of a method's stage."""
 
-    def __init__(self, name, number=-1, classes=3, progress=0.15, seen=True, **settings):
+    def __init__(
+        self, name, number=-1, classes=3, progress=0.15, seen=True, turns="predict", **settings
+    ):
         rng = np.random.default_rng(2)
-        task = toy.toy_task(classes, held_out=np.arange(20, 30))
+        task = toy.toy_task(classes, held_out=np.arange(20, 30), turns=turns)
         self.stage = catalog.method_class(name)(**settings).stages(task)[number]
         self.model = toy.toy_model(self.stage)
         if name == "opencos" and self.stage.start:
@@ -55,6 +57,12 @@ class Step:
             "validation_rows": task.held_out,
             "margin": np.float32(0.3),
             "meta": jax.tree.map(lambda x: 4 * x, first_meta_state(rng, *widths)),
+            "q": distributions(toy.SIZE),
+            "u": rng.random(toy.SIZE, np.float32),
+            "w": rng.random(toy.SIZE, np.float32),
+            "stability": rng.random(toy.SIZE, np.float32),
+            "weights": rng.random(toy.SIZE, np.float32),
+            "guesses": rng.integers(classes, size=toy.SIZE),
         }
 
     def numpy(self, params=None):
@@ -67,6 +75,9 @@ def case(name, oracle, **options):
 
 
 CASES = [
+    case("sieve", sieve_oracle.loss, progress=0.4),
+    case("sieve", partial(sieve_oracle.loss, rotation_task=False), turns="augment", classes=2),
+    case("supervised", oracles.supervised),
     case("pseudolabel", oracles.pseudolabel),
     case("fixmatch", oracles.fixmatch),
     case("uda", oracles.uda),
@@ -120,6 +131,26 @@ def test_terms_gradients_and_state_follow_the_paper(name, oracle, options):
         slope = (ahead[term] - behind[term]) / 2e-7
         assert_allclose(slopes[term], slope, rtol=2e-3, atol=1e-5, err_msg=term)
     jax.tree.map(partial(assert_allclose, rtol=1e-4, atol=1e-5), state, expected_state)
+
+
+@pytest.mark.slow
+def test_no_two_methods_have_the_same_losses():
+    """At equal settings, so that a copy with other defaults does not count as another method."""
+
+    def total_loss(step):
+        def terms(params, memory):
+            return step.stage.loss(toy.training_net(step.model, params), step.batch, memory)[0]
+
+        return round(float(sum(jax.jit(terms)(step.params, step.memory).values())), 4)
+
+    def losses_by_stage(name):
+        method, equal = catalog.method_class(name)(), {"threshold": 0.5, "temperature": 0.5}
+        settings = {key: value for key, value in equal.items() if hasattr(method, key)}
+        stages = range(len(method.stages(toy.toy_task(3))))
+        return tuple(total_loss(Step(name, number, **settings)) for number in stages)
+
+    names = [name for name in catalog.METHODS if not name.endswith("-no-pretrain")]
+    assert len({losses_by_stage(name) for name in names}) == len(names)
 
 
 @pytest.mark.parametrize("name", ["ds3l", "openldn"])
