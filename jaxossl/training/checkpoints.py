@@ -6,7 +6,8 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ class Checkpoints:
     def _write(self, step: int, tree: Mapping[str, Any]) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
-            orbax_format.write(self._folder, step, tree)
+            _on_own_thread(orbax_format.write, self._folder, step, tree)
         except ValueError as error:  # TensorStore quotes the system's error in a long text
             reasons = (text for text in map(os.strerror, NO_ROOM) if text in str(error))
             raise OSError(next(reasons, str(error))) from error
@@ -67,7 +68,7 @@ class Checkpoints:
         damaged: list[int] = []
         for step in saved_steps(self._folder):
             try:
-                tree = orbax_format.read(self._folder / str(step))
+                tree = _on_own_thread(orbax_format.read, self._folder / str(step))
             except Exception:  # damage surfaces as any of a dozen kinds of error
                 log.debug("Cannot read checkpoint %d.", step, exc_info=True)
                 damaged.append(step)
@@ -91,3 +92,9 @@ class Checkpoints:
             f"The checkpoint of step {step:,} is damaged, and was set aside as {aside}. "
             f"Falling back to that of step {sound:,}."
         )
+
+
+def _on_own_thread(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Orbax unsets its thread's asyncio loop, and in a notebook it may patch asyncio for good."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *arguments).result()

@@ -4,6 +4,7 @@ It has two items. "arrays" is the tree of arrays under their own names, which Or
 "description" is JSON with the rest (numbers, text and the shapes of empty arrays) and a checksum.
 """
 
+import asyncio
 import contextlib
 import hashlib
 import json
@@ -104,13 +105,36 @@ def _orbax() -> Iterator[tuple[Any, Any, Any]]:
 
     with process.root_logger_kept(), _silenced():
         alone = ocp.options.MultiprocessingOptions(active_processes={0})
-        # Weights hardly compress, so trying would only take time.
-        trees = ocp.PyTreeCheckpointHandler(use_compression=False, multiprocessing_options=alone)
+        trees = ocp.PyTreeCheckpointHandler(
+            use_compression=False,  # weights hardly compress, so trying would only take time
+            multiprocessing_options=alone,
+            type_handler_registry=_array_handlers(ocp),
+        )
         texts = ocp.JsonCheckpointHandler(multiprocessing_options=alone)
         handlers = ocp.handlers.create_default_handler_registry(
             **{ARRAYS: trees, DESCRIPTION: texts}
         )
         yield ocp, alone, handlers
+
+
+def _array_handlers(ocp: Any) -> Any:
+    """Orbax's handler of NumPy arrays, except that a failed write waits for the others.
+
+    Orbax would leave them running, and on a full disk each would then print a traceback.
+    """
+    writes: list[asyncio.Future[None]] = []
+
+    class Patient(ocp.type_handlers.NumpyHandler):
+        async def _open_and_write(self, *arguments: Any, **keywords: Any) -> None:
+            write = asyncio.ensure_future(super()._open_and_write(*arguments, **keywords))
+            writes.append(write)
+            try:
+                await write
+            except Exception:
+                await asyncio.wait(writes)
+                raise
+
+    return ocp.type_handlers.create_type_handler_registry((np.ndarray, Patient()))
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Calling the library leaves the process as it was."""
 
+import asyncio
 import logging
 import os
 import platform
@@ -52,24 +53,22 @@ def settings():
         "signals": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
         "warnings": [*warnings.filters],
         "numpy": (np.geterr(), np.random.get_state()[1].tolist()),
+        "event loop": asyncio.get_event_loop(),
         "folder": Path.cwd(),
     }
 
 
 def use_the_library(folder):
-    import orbax.checkpoint  # noqa: F401  what other packages do on import is their business
+    # What other packages do when they are imported is their business.
+    import orbax.checkpoint  # noqa: F401
 
     import jaxossl.runs.pipeline
-
-    def slow_to_compile(x):
-        for number in range(200):
-            x = jnp.sin(x @ x) + number
-        return x
 
     def failing():
         with pytest.raises(jaxossl.RunError):
             toy_trainer(method=Toy(nan_from=0)).train()
 
+    asyncio.set_event_loop(asyncio.new_event_loop())
     data, before = open_set(), settings()
     calls = [
         lambda: jaxossl.fit(**data, method=METHOD, backbone=BACKBONE, steps=6, out=folder / "run"),
@@ -82,10 +81,10 @@ def use_the_library(folder):
         assert [(before[key], after[key]) for key in before if before[key] != after[key]] == []
         assert kept_after_freeing() < 100 * MB
 
-    # Our programs were cached, and the user's own are not, however long they take to compile.
+    # Our programs were cached, and the user's own are not.
     cached = set((folder / "cache" / "compiled").iterdir())
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.jit(slow_to_compile)(np.eye(3))
+    jax.jit(lambda x: jnp.sin(x @ x))(np.eye(3))
     assert cached and set((folder / "cache" / "compiled").iterdir()) == cached
 
 
