@@ -96,8 +96,11 @@ def test_fitting_predicting_and_failing_leave_the_process_as_it_was(tmp_path):
 
 def reuse_memory(folder):
     @jax.jit
-    def hungry(x):  # the product takes 144 MB of scratch memory
-        return ((x @ x.T) @ x).sum()
+    def hungry(x):  # a loop's state cannot be fused away, so it takes 144 MB of scratch memory
+        def body(index, table):
+            return table.at[index].add(table[index + 1])
+
+        return jax.lax.fori_loop(0, x[0, 0].astype(int), body, x @ x.T).sum()
 
     def page_faults():
         before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
