@@ -49,7 +49,7 @@ class Scene:
         self.stage.begin(self.run)
 
     def scan(self, rows, view):
-        assert view is self.task.light_and_heavy[0]
+        assert view is self.stage.streams[0].views["light"]
         return {name: values[rows] for name, values in self.outputs.items()}
 
     def images(self, rows):
