@@ -53,7 +53,7 @@ class Scene:
         return {name: values[rows] for name, values in self.outputs.items()}
 
     def images(self, rows):
-        return [{name: np.float64(x[row]) for name, x in self.outputs.items()} for row in rows]
+        return [{name: x[row].astype(float) for name, x in self.outputs.items()} for row in rows]
 
     def refresh(self):
         self.stage.refresh(self.run)
