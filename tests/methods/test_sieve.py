@@ -49,11 +49,11 @@ class Scene:
         self.stage.begin(self.run)
 
     def scan(self, rows, view):
-        assert view is self.task.light_and_heavy[0]
+        assert view is self.stage.streams[0].views["light"]
         return {name: values[rows] for name, values in self.outputs.items()}
 
     def images(self, rows):
-        return [{name: np.float64(x[row]) for name, x in self.outputs.items()} for row in rows]
+        return [{name: x[row].astype(float) for name, x in self.outputs.items()} for row in rows]
 
     def refresh(self):
         self.stage.refresh(self.run)
