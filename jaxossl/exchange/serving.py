@@ -15,7 +15,7 @@ from jaxossl.models.portable import export_batched
 from jaxossl.models.tiles import to_float
 from jaxossl.predictor import Predictor, infer
 from jaxossl.runs.models import NO_CLASSIFIER
-from jaxossl.scores.confidence import top_probability
+from jaxossl.scores.confidence import max_softmax
 
 FORMAT = 1
 PROGRAM, ABOUT = "model.jax", "about.json"
@@ -37,7 +37,7 @@ def export_jax(predictor: Predictor, path: Path) -> None:
         found = infer(model, detector, to_float(inputs), predictor.mirror)
         return found | {
             "label": found["logits"].argmax(axis=-1).astype(jnp.int32),
-            "confidence": top_probability(found["logits"]),
+            "confidence": max_softmax(found["logits"]),
             "is_unknown": found["unknown_score"] > jnp.float32(predictor.cutoff.threshold),
         }
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxossl.scores.confidence import doubt
+from jaxossl.scores.confidence import max_softmax_score
 from jaxossl.theory.norms import diameter, spectral_norm
 
 Function = Callable[[Array], Array]
@@ -50,7 +50,7 @@ def local_beta(logits: Function, x: Array) -> Float[Array, "*batch"]:
 
 def confidence_gap(logits: Float[Array, "*batch classes"]) -> Float[Array, "*batch"]:
     """1 − s, where s is the top probability. In float32, s itself is 1 above a margin of 17."""
-    return jax.nn.sigmoid(doubt(logits))
+    return jax.nn.sigmoid(max_softmax_score(logits))
 
 
 def confidence_gradient(logits: Function, x: Array) -> Array:

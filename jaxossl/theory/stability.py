@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxossl.errors import InputError
-from jaxossl.scores.confidence import Logits, margin, own_and_rest, top_probability
+from jaxossl.scores.confidence import Logits, margin, max_softmax, own_and_rest
 from jaxossl.theory.bound import Bound, at_most
 from jaxossl.theory.jacobians import Function, confidence_gap, local_beta, value_and_rows
 from jaxossl.theory.norms import diameter, norm, root
@@ -39,7 +39,7 @@ def lemma1_from_jacobian(
     weights = jax.grad(lambda values: confidence_gap(values).sum())(outputs)
     gradient = jnp.sum(weights[..., None] * (rows - rows[..., :1, :]), axis=-2)  # weights sum to 0
     if tight:
-        factor = top_probability(outputs) * confidence_gap(outputs)
+        factor = max_softmax(outputs) * confidence_gap(outputs)
     else:
         factor = _gap_limit(outputs, margin(outputs))
     return Bound(norm(gradient), factor * beta, (margin(outputs) > 0) & at_most(local, beta))
