@@ -1,13 +1,12 @@
 """Chooses a run's backbone from the listing of its images, before any of them is decoded."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from jaxossl import catalog, runtime
-from jaxossl.data import ImageFormat, Split
-from jaxossl.data.source import concatenate
+from jaxossl.data import Split
 from jaxossl.errors import InputError
 from jaxossl.models.backbones import is_pretrained
 from jaxossl.models.pretrained import DEFAULT_BACKBONE
@@ -46,7 +45,7 @@ def choose_backbone(config: Config, split: Split) -> Backbone:
 
     size = config.image_size or (config.protocol.image_size if config.protocol else None)
     check_image_size(size)
-    side = size or native_format(split).size
+    side = size or split.native_format().size
     name, frozen = config.backbone, config.frozen
     if name is None and (frozen or (side > PHOTO_SIDE and can_freeze)):
         name, frozen = DEFAULT_BACKBONE, frozen is not False
@@ -69,10 +68,3 @@ def choose_backbone(config: Config, split: Split) -> Backbone:
 def check_image_size(size: int | None) -> None:
     if size is not None and size not in range(SMALLEST_SIDE, LARGEST_SIDE + 1):
         raise InputError(f"image_size is {size!r}. Give {SMALLEST_SIDE} to {LARGEST_SIDE}.")
-
-
-def native_format(split: Split) -> ImageFormat:
-    """The labeled images' size, in colour if they or the pool's are."""
-    labeled = split.labeled.native_format()
-    both = concatenate([split.labeled, split.pool]).native_format()
-    return replace(labeled, channels=max(labeled.channels, both.channels))

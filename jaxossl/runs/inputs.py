@@ -16,7 +16,7 @@ from jaxossl.evaluation.scored import Scored
 from jaxossl.frozen.embedding import embed_source
 from jaxossl.models.backbones import build_backbone
 from jaxossl.models.pretrained import Pretrained, load_pretrained
-from jaxossl.runs.backbone import Backbone, choose_backbone, native_format
+from jaxossl.runs.backbone import Backbone, choose_backbone
 from jaxossl.runs.config import Config
 
 log = logging.getLogger("jaxossl")
@@ -88,7 +88,7 @@ def load_inputs(config: Config, split: Split) -> Inputs:
         assert backbone.image_size is not None
         own = config.own_backbone
         module = build_backbone(backbone.name) if own is None else own
-        format = ImageFormat(backbone.image_size, native_format(split).channels)
+        format = ImageFormat(backbone.image_size, split.native_format().channels)
 
     def load(source: Source) -> ImageSet:
         if backbone.frozen and pretrained:
