@@ -68,11 +68,6 @@ def compute_capability() -> float | None:
     return float(named) if re.fullmatch(r"\d+\.\d+", named) else None  # AMD's is like "gfx942"
 
 
-def on_hopper() -> bool:
-    """An H100 or H200."""
-    return compute_capability() == 9.0
-
-
 def _first_device() -> Any:
     return mesh().devices.flat[0]
 

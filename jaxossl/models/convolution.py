@@ -4,13 +4,12 @@ import contextlib
 import contextvars
 from collections.abc import Iterator
 
-import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from jaxossl import runtime
-from jaxossl.models import folding
 from jaxossl.models.cpu.convolution import convolve_on_cpu
+from jaxossl.models.folding import fold_columns, gains_from_folding
 
 Maps = Float[Array, "batch height width channels"]
 _ONLY_PLAIN = contextvars.ContextVar("only_plain", default=False)
@@ -23,10 +22,8 @@ def convolve(
     if not _ONLY_PLAIN.get():
         if runtime.on_cpu():
             return convolve_on_cpu(x, kernel, stride, train)
-        groups = folding.GROUPS.get(kernel.shape[1:])
-        has_spare_arithmetic = runtime.on_hopper() and x.dtype == jnp.bfloat16
-        if groups and has_spare_arithmetic and x.shape[2] % (stride * groups[0]) == 0:
-            return folding.convolve_folded(x, kernel, stride, *groups)
+        if gains_from_folding(x, kernel, stride):
+            return convolve(*fold_columns(x, kernel), stride, train).reshape(x.shape)
     padding, layout = [(len(kernel) // 2,) * 2] * 2, ("NHWC", "HWIO", "NHWC")
     return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layout)
 

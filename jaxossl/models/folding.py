@@ -1,39 +1,28 @@
-"""A convolution over groups of columns, for layers too narrow to fill a GPU's matrix units.
+"""A 3×3 convolution over pairs of columns, for layers too narrow to fill an H100's matrix units.
 
 Neighbouring columns lie next to each other in memory, so calling them channels moves no data. The
-kernel gains zeros, and the result is the same.
+kernel gains zeros, which doubles the arithmetic and leaves the result the same.
 """
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
-# (kernel side, channels, features): the columns in a group of the output, and of the input.
-GROUPS = {(3, 32, 32): (2, 2)}
+from jaxossl import runtime
+
+Maps = Float[Array, "batch height width channels"]
+Kernel = Float[Array, "k k channels features"]
 
 
-def convolve_folded(
-    x: Float[Array, "batch height width channels"],
-    kernel: Float[Array, "k k channels features"],
-    stride: int,
-    outputs: int,
-    inputs: int,
-) -> Float[Array, "batch rows columns features"]:
-    """Pads by k // 2. `inputs` must divide `stride * outputs`, and that the width."""
-    (count, height, width, channels), k = x.shape, len(kernel)
-    pad, step = k // 2, stride * outputs // inputs
-    # One group of outputs reads `span` groups of inputs, starting `before` its own.
-    before = -(-pad // inputs)
-    span = before + (stride * (outputs - 1) + pad) // inputs + 1
-    starts = [before * inputs - pad + stride * column for column in range(outputs)]
-    shifted = [
-        jnp.pad(kernel, [(0, 0), (at, span * inputs - k - at), (0, 0), (0, 0)]) for at in starts
-    ]
-    y = lax.conv_general_dilated(
-        x.reshape(count, height, width // inputs, inputs * channels),
-        jnp.concatenate(shifted, axis=-1).reshape(k, span, inputs * channels, -1),
-        (stride, step),
-        [(pad, pad), (before, max(span - before - step, 0))],
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-    )
-    return y.reshape(*y.shape[:2], width // stride, kernel.shape[3])
+def gains_from_folding(x: Maps, kernel: Kernel, stride: int) -> bool:
+    """Only for the layer and the kind of card where it was timed: with gradients, it saves 29%."""
+    is_narrow = kernel.shape == (3, 3, 32, 32) and stride == 1 and x.shape[2] % 2 == 0
+    return is_narrow and x.dtype == jnp.bfloat16 and runtime.compute_capability() == 9.0
+
+
+def fold_columns(x: Maps, kernel: Kernel) -> tuple[Maps, Kernel]:
+    """With twice the channels and half the width. Their convolution reshapes to the original's."""
+    count, height, width, channels = x.shape
+    # Three pairs are six columns. The left output reads columns 1 to 3, and the right one 2 to 4.
+    both = [jnp.pad(kernel, [(0, 0), (first, 3 - first), (0, 0), (0, 0)]) for first in (1, 2)]
+    folded = jnp.concatenate(both, axis=-1).reshape(3, 3, 2 * channels, -1)
+    return x.reshape(count, height, width // 2, 2 * channels), folded

@@ -1,6 +1,7 @@
 """The benchmarks still run. Nothing here is timed."""
 
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -36,3 +37,32 @@ def test_both_sides_of_the_embedding_benchmark_agree(tmp_path):
         pytest.skip("needs DINOv2 from Hugging Face")
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["least_cosine"] > 0.999
+
+
+HLO = """
+%sliced (all: f32[25,10], at: s32[]) -> f32[1,10] {
+  %all = f32[25,10]{1,0} parameter(0)
+  %at = s32[] parameter(1)
+  ROOT %one = f32[1,10]{1,0} dynamic-slice(%all, %at, %at), dynamic_slice_sizes={1,10}
+}
+
+%step (state: (f32[25,10], s32[])) -> (bf16[10], pred[3]) {
+  %state = (f32[25,10]{1,0}, s32[]) parameter(0)
+  %images = f32[25,10]{1,0} get-tuple-element(%state), index=0
+  %index = s32[] get-tuple-element(%state), index=1
+  %batch = f32[1,10]{1,0} fusion(%images, %index), kind=kLoop, calls=%sliced
+  ROOT %result = (bf16[10]{0}, pred[3]{0}) custom-call(%batch, %batch), custom_call_target="any"
+}
+
+ENTRY %main (x: u8[7]) -> u8[7] {
+  %x = u8[7]{0} parameter(0)
+  %loop = (f32[25,10]{1,0}, s32[]) while(%x), condition=%more, body=%step
+  ROOT %y = u8[7]{0} copy(%x)
+}
+"""
+
+
+def test_the_counts_of_a_program_are_those_worked_out_by_hand():
+    count = runpy.run_path(str(FOLDER / "absent_gpu.py"))["kernels_and_bytes"]
+    assert count(HLO) == (1, 7 + 7)
+    assert count(HLO, in_loop=True) == (2, (40 + 4 + 40) + (40 + 20 + 3))

@@ -3,12 +3,13 @@
 import types
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jaxossl import runtime
 from jaxossl.methods import optimizers
-from jaxossl.models.folding import convolve_folded
+from jaxossl.models import convolution, folding
 from tests.core.test_layers import by_loops
 from tests.faults.toy import assert_close
 
@@ -76,16 +77,26 @@ def test_muon_updates_each_kernel_as_if_it_were_alone(on_gpu, monkeypatch):
     assert program.as_text().count("dot_general") == 12 * (2 if on_gpu else 4)
 
 
-@pytest.mark.parametrize("stride", [1, 2])
-@pytest.mark.parametrize("k", [1, 3, 5])
-@pytest.mark.parametrize("groups", [(1, 1), (2, 1), (2, 2), (4, 2), (4, 4)])
-def test_a_folded_convolution_and_its_gradients_match_numpy_loops(groups, k, stride):
+@pytest.mark.parametrize(
+    ("capability", "width", "stride", "folded"),
+    [("9.0", 6, 1, True), ("9.0", 2, 1, True), ("9.0", 5, 1, False), ("9.0", 6, 2, False),
+     ("8.6", 6, 1, False)],
+)  # fmt: skip
+def test_a_gpus_convolution_and_its_gradients_match_numpy_loops(
+    capability, width, stride, folded, monkeypatch
+):
     rng = np.random.default_rng(0)
-    shapes = (2, 5, 16, 3), (k, k, 3, 4), (2, -(-5 // stride), 16 // stride, 4)
+    shapes = (2, 4, width, 32), (3, 3, 32, 32), (2, 4 // stride, width // stride, 32)
     x, kernel, g = (np.float32(rng.integers(-3, 4, shape)) for shape in shapes)
+    pretend(monkeypatch, capability)
+    assert folding.gains_from_folding(x.astype(jnp.bfloat16), kernel, stride) == folded
+    assert not folding.gains_from_folding(x, kernel, stride)
+    # The comparison is exact in float32, so that takes the form that bfloat16 would.
+    answers = iter([folded, False])
+    monkeypatch.setattr(convolution, "gains_from_folding", lambda *_: next(answers))
 
     def both(x, kernel):
-        y, pull_back = jax.vjp(lambda *a: convolve_folded(*a, stride, *groups), x, kernel)
+        y, pull_back = jax.vjp(lambda *a: convolution.convolve(*a, stride, True), x, kernel)
         return y, *pull_back(g)
 
     assert_close(jax.jit(both)(x, kernel), by_loops(x, kernel, g, stride))
