@@ -1,25 +1,24 @@
 """The files that the manual's examples name, at a toy size."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from jaxossl.data import ImageFormat
 from jaxossl.models.small import SmallNet
-from jaxossl.models.wideresnet import WideResNet
 from tests.exchange import made
 from tests.helpers import shapes
 from tests.pretrained.tiny import write_dinov2
 
-CLASSES = ("bird", "cat", "deer", "dog", "frog", "horse")
+CLASSES = ("bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
 
 def photos(folder, classes, count):
     """Large enough to count as photos, so that a default run takes the frozen path."""
     for label in range(classes):
-        (subfolder := folder / f"class-{label}").mkdir(parents=True)
+        (subfolder := folder / CLASSES[label]).mkdir(parents=True)
         for number, image in enumerate(shapes([label] * count, seed=count + label, side=100)):
             Image.fromarray(image[..., 0]).save(subfolder / f"{number}.png")
 
@@ -48,3 +47,27 @@ def write_data():
 def run_folder(path):
     path.parent.mkdir(exist_ok=True)
     made.run_folder(path, made.predictor(SmallNet(8)))
+
+
+def checkpoint(path):
+    torch = pytest.importorskip("torch")
+    from jaxossl.crosscheck import networks
+
+    torch.manual_seed(0)
+    is_teacher = path.suffix == ".model"
+    network = networks.Teacher(width=4) if is_teacher else networks.WideResNet(6, 10, 1, "A")
+    torch.save(network.state_dict(), path)
+
+
+def torchvision():
+    """Its CIFAR-10, with no download, and in another order than ours."""
+    data = SimpleNamespace(data=np.load("cifar10.npz")["x_train"][::-1])
+    return SimpleNamespace(datasets=SimpleNamespace(CIFAR10=lambda root, download: data))
+
+
+# What a page takes for granted, beside the data.
+GIVEN = {
+    "export.md": {"runs/mine": run_folder},
+    "theory.md": {"runs/birds": run_folder},
+    "pytorch.md": {"model_best.pth.tar": checkpoint, "last.model": checkpoint},
+}
