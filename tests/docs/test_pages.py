@@ -15,8 +15,8 @@ from tests.docs import toy
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STEPS = 6
-TOY_NETWORK = ["--set", "backbone=small-8", "--set", f"steps={STEPS}"]
-TOY_SPLIT = ["--set", "labels_per_class=4", "--set", "label_share=null", "--set", "pool_size=40"]
+TOY_RUN = f"backbone=small-8 steps={STEPS} batch_scale=0.125"
+TOY_SPLIT = "labels_per_class=4 label_share=null pool_size=40"
 
 
 def blocks(page):
@@ -29,6 +29,10 @@ def commands(script):
     return [shlex.split(line) for line in re.findall(r"\bjaxossl ([^|'\n]+)", script)]
 
 
+def flags(settings):
+    return [f"--set={setting}" for setting in settings.split()]
+
+
 def at_toy_size(arguments):
     name, first = [*arguments, ""][:2]
     if name == "demo":  # it has no size to set, and tests/core runs it
@@ -38,11 +42,11 @@ def at_toy_size(arguments):
     arguments = shlex.split(re.sub(r"--minutes \S+|--set images=\S+", "", shlex.join(arguments)))
     if first.startswith("--"):  # the user's own photos, which need no training unless it says so
         has_network = "--method" in arguments
-        return arguments + (["--image-size", "8", *TOY_NETWORK] if has_network else [])
+        return arguments + (flags(f"{TOY_RUN} image_size=8") if has_network else [])
     config = Path(first).read_text("utf-8") if Path(first).is_file() else first
     data = ["--data", "mnist.npz" if "mnist" in config else "cifar10.npz"]
     one_run = ["--index", "0"] if name == "sweep" and "--list" not in arguments else []
-    return arguments + data + one_run + TOY_NETWORK + TOY_SPLIT
+    return arguments + data + one_run + flags(f"{TOY_RUN} {TOY_SPLIT}")
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxossl.models.small import SmallNet
+import jaxossl
+from jaxossl.models import SmallNet
 from tests.exchange import made
 from tests.helpers import shapes
 from tests.pretrained.tiny import write_dinov2
@@ -49,6 +50,11 @@ def run_folder(path):
     made.run_folder(path, made.predictor(SmallNet(8)))
 
 
+def trained_run(path):
+    settings = {"method": "supervised", "backbone": "small-8", "image_size": 8, "steps": 1}
+    jaxossl.fit("labeled", "pool", out=path, **settings)
+
+
 def checkpoint(path):
     torch = pytest.importorskip("torch")
     from jaxossl.crosscheck import networks
@@ -67,7 +73,7 @@ def torchvision():
 
 # What a page takes for granted, beside the data.
 GIVEN = {
-    "export.md": {"runs/mine": run_folder},
+    "export.md": {"runs/mine": trained_run},
     "theory.md": {"runs/birds": run_folder},
     "pytorch.md": {"model_best.pth.tar": checkpoint, "last.model": checkpoint},
 }
