@@ -10,6 +10,7 @@ import pytest
 
 import jaxossl
 from jaxossl import cli, crosscheck
+from tests.core.test_imports import LAYERS
 from tests.docs import toy
 
 ROOT = Path(__file__).parents[2]
@@ -97,3 +98,9 @@ def test_the_files_that_a_page_names_exist(page):
     links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
     paths = [ROOT / name for name in sources] + [page.parent / name for name in links]
     assert [path for path in paths if not path.exists()] == []
+
+
+def test_the_architecture_page_shows_the_layers_that_are_enforced():
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    rows = re.findall(r"^\| (`.*?) \|", page, re.MULTILINE)
+    assert [set(re.findall(r"\w+", row)) for row in rows] == [set(line.split()) for line in LAYERS]
