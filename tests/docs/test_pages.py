@@ -16,7 +16,8 @@ from tests.docs import toy
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STEPS = 6
-TOY_RUN = f"backbone=small-8 steps={STEPS} batch_scale=0.125"
+# All pages train at one size, so they share compiled programs.
+TOY_RUN = f"backbone=small-8 image_size=8 steps={STEPS} batch_scale=0.125"
 TOY_SPLIT = "labels_per_class=4 label_share=null pool_size=40"
 
 
@@ -38,12 +39,14 @@ def at_toy_size(arguments):
     name, first = [*arguments, ""][:2]
     if name == "demo":  # it has no size to set, and tests/core runs it
         return [name, *arguments[1:], "--help"]
+    if name == "import":
+        return [*arguments, "--image-size", "8"]
     if name not in ("train", "sweep"):
         return arguments
     arguments = shlex.split(re.sub(r"--minutes \S+|--set images=\S+", "", shlex.join(arguments)))
     if first.startswith("--"):  # the user's own photos, which need no training unless it says so
         has_network = "--method" in arguments
-        return arguments + (flags(f"{TOY_RUN} image_size=8") if has_network else [])
+        return arguments + (flags(TOY_RUN) if has_network else [])
     config = Path(first).read_text("utf-8") if Path(first).is_file() else first
     data = ["--data", "mnist.npz" if "mnist" in config else "cifar10.npz"]
     one_run = ["--index", "0"] if name == "sweep" and "--list" not in arguments else []

@@ -24,9 +24,9 @@ def photos(folder, classes, count):
             Image.fromarray(image[..., 0]).save(subfolder / f"{number}.png")
 
 
-def data_set(file, channels):
+def data_set(file):
     labels = np.arange(400) % 10
-    images = shapes(labels).repeat(channels, axis=-1)
+    images = shapes(labels).repeat(3, axis=-1)
     train, test = slice(40, None), slice(40)
     np.savez(
         file, x_train=images[train], y_train=labels[train], x_test=images[test], y_test=labels[test]
@@ -38,8 +38,8 @@ def write_data():
     photos(Path("pool"), classes=8, count=5)
     photos(Path("test"), classes=8, count=2)
     photos(Path("new-photos"), classes=2, count=1)
-    data_set("mnist.npz", channels=1)
-    data_set("cifar10.npz", channels=3)
+    data_set("mnist.npz")
+    data_set("cifar10.npz")
     # A folder of this name is read in place of the download.
     Path("facebook").mkdir()
     write_dinov2(Path("facebook/dinov2-small"))
