@@ -215,5 +215,6 @@ def check_storable(network: Network, shape: tuple[int, ...]) -> None:
         raise InputError(
             f"{names} cannot be used and stored ({cause(error)}). A backbone is called as "
             "`backbone(images, train)` and returns one vector an image. With train=False it must "
-            "be plain JAX, with no random numbers and no Python callbacks. See docs/export.md."
+            "be plain JAX, with no random numbers and no Python callbacks. "
+            "See docs/extending.md."
         ) from error
