@@ -41,6 +41,8 @@ def at_toy_size(arguments):
         return [name, *arguments[1:], "--help"]
     if name == "import":
         return [*arguments, "--image-size", "8"]
+    if name == "export" and arguments[-1].endswith(".npz"):
+        return [*arguments, "--data", "cifar10.npz"]
     if name not in ("train", "sweep"):
         return arguments
     arguments = shlex.split(re.sub(r"--minutes \S+|--set images=\S+", "", shlex.join(arguments)))
@@ -57,6 +59,7 @@ def at_toy_size(arguments):
 def toy_world(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)  # no example may download
     toy.write_data()
     monkeypatch.setitem(sys.modules, "torchvision", toy.torchvision())
     fit, check = jaxossl.fit, crosscheck.crosscheck
