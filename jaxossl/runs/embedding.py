@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxossl import hosts, runtime
+from jaxossl import hosts, process, runtime
 from jaxossl.data import ImageSet, Source, open_source
 from jaxossl.errors import InputError
 from jaxossl.frozen.embedding import embed_source
@@ -32,8 +32,9 @@ def embed_images(source: Source, backbone: str | Path | None, image_size: int | 
     if not len(source):
         raise InputError("There are no images to embed. Check the path.")
     hosts.connect()
-    runtime.prepare()
-    return embed_source(source, load_pretrained(backbone, image_size and int(image_size)))
+    runtime.warn_of_old_gpu()
+    with process.tuned():
+        return embed_source(source, load_pretrained(backbone, image_size and int(image_size)))
 
 
 def write_embeddings(images: Any, out: Path, backbone: str | None, image_size: int | None) -> None:
