@@ -65,7 +65,9 @@ def toy_world(tmp_path, monkeypatch):
     fit, check = jaxossl.fit, crosscheck.crosscheck
 
     def short_fit(*data, **settings):
-        return fit(*data, **settings | ({"steps": STEPS} if "steps" in settings else {}))
+        if "steps" in settings:
+            settings = {"backbone": "small-8", "batch_scale": 0.125, **settings, "steps": STEPS}
+        return fit(*data, **settings)
 
     def short_check(**settings):
         size = {"depth": 10, "width": 1, "teacher_width": 4, "image_size": 8}
