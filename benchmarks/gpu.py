@@ -1,4 +1,4 @@
-"""Runs every GPU measurement of docs/performance.md inside 20 minutes. One JSON line each.
+"""Runs every GPU measurement of docs/results.md inside 20 minutes. One JSON line each.
 
     python benchmarks/gpu.py cifar10.npz --out runs/gpu
 
