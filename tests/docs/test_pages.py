@@ -43,7 +43,7 @@ def at_toy_size(arguments):
         return [*arguments, "--image-size", "8"]
     if name == "export" and arguments[-1].endswith(".npz"):
         return [*arguments, "--data", "cifar10.npz"]
-    if name not in ("train", "sweep"):
+    if name not in ("train", "sweep") or "--list" in arguments:
         return arguments
     arguments = shlex.split(re.sub(r"--minutes \S+|--set images=\S+", "", shlex.join(arguments)))
     if first.startswith("--"):  # the user's own photos, which need no training unless it says so
@@ -51,7 +51,7 @@ def at_toy_size(arguments):
         return arguments + (flags(TOY_RUN) if has_network else [])
     config = Path(first).read_text("utf-8") if Path(first).is_file() else first
     data = ["--data", "mnist.npz" if "mnist" in config else "cifar10.npz"]
-    one_run = ["--index", "0"] if name == "sweep" and "--list" not in arguments else []
+    one_run = ["--index", "0"] if name == "sweep" else []
     return arguments + data + one_run + flags(f"{TOY_RUN} {TOY_SPLIT}")
 
 
