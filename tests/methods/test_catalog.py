@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.parametrize("name", ["t2t", "orca"])
 def test_the_form_without_pretraining_drops_the_first_stage(name):
-    full, short = (catalog.method_class(n)() for n in ("sieve", f"{name}-no-pretrain"))
+    full, short = (catalog.method_class(n)() for n in (name, f"{name}-no-pretrain"))
     assert vars(short) == {**vars(full), "pretrain": False}
     stages = [[stage.name for stage in method.stages(toy_task(3))] for method in (full, short)]
     assert stages[0] == ["pretraining", *stages[1]]
