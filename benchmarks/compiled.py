@@ -60,7 +60,7 @@ class Card:
         """The counts of each program that `call` sizes for this card."""
         halvings, rows = memory.halvings, []
 
-        def counting(programs, batch):
+        def counting(programs, batch, together=False):
             @functools.cache
             def compiled(times):
                 began, done = time.process_time(), []

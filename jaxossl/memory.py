@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.stages import Compiled, Lowered
 
+from jaxossl import hosts
 from jaxossl.errors import RunError
 
 # Shares of what JAX may allocate. The rest is for models at rest and the allocator's gaps.
@@ -30,24 +31,40 @@ def peak_bytes(program: Compiled) -> int:
     return held + sizes.temp_size_in_bytes
 
 
-def halvings(programs: Callable[[int], Iterable[Lowered]], batch: int) -> int:
-    """How often to halve a `batch` for each of its programs to fit the device.
+def excess(programs: Iterable[Lowered], together: bool = False) -> float:
+    """The largest peak of the `programs`, as a multiple of what they may take on an accelerator.
 
-    `programs(n)` gives them for the batch halved n times. The answer depends on the card and not on
-    what it holds now, so a resumed run gets the same one, and so do hosts with like cards.
+    With `together`, every host makes the same call, and all get the worst answer.
     """
-    limit, count, most = device_bytes(), 0, batch.bit_length() - 1
-    while limit is not None and count < most:
+
+    def here() -> float:
         try:
-            peak = max(peak_bytes(program.compile()) for program in programs(count))
+            peak = max(peak_bytes(program.compile()) for program in programs)
         except jax.errors.JaxRuntimeError as error:
             if not _is_exhausted(error):
                 raise
-            peak = limit  # XLA tries kernels out as it compiles, and even that did not fit
-        if peak <= PROGRAM_SHARE * limit:
-            break
-        count = min(count + math.ceil(math.log2(peak / (PROGRAM_SHARE * limit))), most)
+            return 2.0  # XLA tries kernels out as it compiles, and even that did not fit
+        return peak / (PROGRAM_SHARE * (device_bytes() or math.inf))
+
+    return max(hosts.from_each(here)) if together else here()
+
+
+def halvings(
+    programs: Callable[[int], Iterable[Lowered]], batch: int, together: bool = False
+) -> int:
+    """How often to halve a `batch`, down to 1 at most, for each of its programs to fit the device.
+
+    `programs(n)` gives them for the batch halved n times. The answer goes by the card's size and
+    not by what is free on it, so that a resumed run gets the same one.
+    """
+    count, most = 0, 0 if device_bytes() is None else batch.bit_length() - 1
+    while count < most and (ratio := excess(programs(count), together)) > 1:
+        count = min(count + math.ceil(math.log2(ratio)), most)
     return count
+
+
+def exhausted(remedy: str = "") -> RunError:
+    return RunError(f"The device ran out of memory. {FREE_THE_DEVICE} {remedy}".strip())
 
 
 @contextlib.contextmanager
@@ -58,8 +75,7 @@ def explained(remedy: str = "") -> Iterator[None]:
     except (jax.errors.JaxRuntimeError, ValueError) as error:  # a transfer raises the latter
         if not _is_exhausted(error):
             raise
-        message = f"The device ran out of memory. {FREE_THE_DEVICE} {remedy}"
-        raise RunError(message.strip()) from error
+        raise exhausted(remedy) from error
 
 
 def _is_exhausted(error: Exception) -> bool:

@@ -42,6 +42,8 @@ MODULES = {
     "scores.detectors": ("Softmax",),
     "scores.from_heads": ("OneVsAllRejection", "NovelOutputs"),
 }
+# Slashes separate the levels of an array's name, and Orbax uses dots for the same.
+_ESCAPES = str.maketrans({"%": "%25", "/": "%2F", ".": "%2E"})
 _LINEN_FIELDS = ("parent", "name")
 C = TypeVar("C", bound=type)
 
@@ -75,8 +77,7 @@ def describe(value: Any, arrays: dict[str, np.ndarray], where: str = "") -> Any:
     if isinstance(value, tuple | list):
         return [describe(item, arrays, f"{where}/{index}") for index, item in enumerate(value)]
     if isinstance(value, Mapping):
-        # A slash within a key is escaped, as slashes separate the levels of an array's name.
-        places = {key: f"{where}/{str(key).replace('/', '%2F')}" for key in value}
+        places = {key: f"{where}/{str(key).translate(_ESCAPES)}" for key in value}
         return {"dict": {key: describe(item, arrays, places[key]) for key, item in value.items()}}
     if _CLASSES.get(type(value).__name__) is not type(value):
         raise NotStorableError(type(value).__name__)

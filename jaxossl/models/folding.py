@@ -14,7 +14,7 @@ Kernel = Float[Array, "k k channels features"]
 
 
 def gains_from_folding(x: Maps, kernel: Kernel, stride: int) -> bool:
-    """Only for the layer and the kind of card where it was timed: with gradients, it saves 29%."""
+    """Only where it was timed: alone on an H100, this layer and its gradients took 29% less."""
     is_narrow = kernel.shape == (3, 3, 32, 32) and stride == 1 and x.shape[2] % 2 == 0
     return is_narrow and x.dtype == jnp.bfloat16 and runtime.compute_capability() == 9.0
 

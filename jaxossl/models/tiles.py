@@ -75,7 +75,10 @@ def map_batches(
         images = take(np.resize(rows[number * size :][:size], size))
         return images, number, arguments, tuple(options.items())
 
-    size >>= memory.halvings(lambda times: [run.lower(*inputs(0, size >> times))], size)
+    def programs(times: int) -> list[jax.stages.Lowered]:
+        return [run.lower(*inputs(0, size >> times))]
+
+    size >>= memory.halvings(programs, size, together=mesh.is_multi_process)
 
     def results() -> Iterator[Any]:
         previous = None

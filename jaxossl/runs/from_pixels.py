@@ -16,7 +16,7 @@ from jaxossl.methods import Task
 from jaxossl.models.network import Model
 from jaxossl.predictor import Predictor
 from jaxossl.runs.inputs import Inputs
-from jaxossl.runs.plan import Plan, planned_stages
+from jaxossl.runs.plan import Plan, fit_batches
 from jaxossl.scores.detectors import Detector, Softmax
 from jaxossl.training.schedule import steps_for_images
 from jaxossl.training.trainer import Trainer
@@ -84,10 +84,12 @@ def _train_labels_only(plan: Plan, task: Task, out: Path | None) -> Model:
     assert plan.training is not None
     log.info("Training on the labels alone.")
     config, training, method = plan.config, plan.training, catalog.method_class(catalog.LABELS_ONLY)
-    stages = planned_stages(config, method(), task, replace(training.batches, batch_scale=1.0))
+    _, rehearsal = fit_batches(config, method(), task, replace(training.batches, batch_scale=1.0))
+    stages = rehearsal.stages
     steps = steps_for_images(stages, config.images) if config.images else training.steps
     name = "labels-only" if task is training.every_label else "labels-only-held-out"
-    return Trainer(task, stages, steps, out and out / name, config.checkpoint_seconds).train().model
+    folder, interval = out and out / name, config.checkpoint_seconds
+    return Trainer(task, stages, steps, folder, interval, chunks=rehearsal.chunks).train().model
 
 
 def _compare(

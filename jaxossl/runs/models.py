@@ -29,7 +29,8 @@ NO_CLASSIFIER = "This teacher has no classifier. Import it again with --labeled 
 class TrainedModel(Predictor):
     """A classifier and a detector of unknown images, with the results of the run that made them.
 
-    `jaxossl.fit` and `jaxossl.load` return one. It needs no folder, and holds no training images.
+    `jaxossl.fit` and `jaxossl.load` return one. It needs no folder. Its report, which `save` writes
+    too, holds thumbnails of the run's images; model.safetensors and exported models hold none.
     """
 
     _files: Files = field(default_factory=dict)

@@ -4,11 +4,12 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from jax.stages import Lowered
 
 from jaxossl import memory, runtime
 from jaxossl.methods import Method, Stage, Task, optimizers
@@ -131,28 +132,40 @@ def _plan_training(config: Config, method: Method, inputs: Inputs, began: float)
 def choose_batches(config: Config, method: Method, task: Task) -> tuple[Batches, Rehearsal]:
     """Batches that suit the device and fit its memory, and a rehearsal of the stages they give."""
     optimizer = config.optimizer or ("fine-tune" if task.pretrained else "method")
-
-    @functools.cache
-    def scaled(scale: float) -> tuple[Batches, Rehearsal]:
-        batches = Batches(optimizer, scale)
-        return batches, Rehearsal(task, planned_stages(config, method, task, batches))
-
     if config.batch_scale is not None:
-        return scaled(config.batch_scale)
+        batches = Batches(optimizer, config.batch_scale)
+        return batches, Rehearsal(task, planned_stages(config, method, task, batches))
     size = schedule.images_per_step(method.stages(task))
     if task.pretrained:
         target = FINE_TUNING_BATCH / 2 if runtime.on_cpu() else FINE_TUNING_BATCH
     else:
         target = CPU_BATCH if runtime.on_cpu() and config.steps != "paper" else size
     scale = 0.5 ** max(0, round(math.log2(size / target)))
+    return fit_batches(config, method, task, Batches(optimizer, scale))
 
-    largest = max(stream.size for stage in scaled(scale)[1].stages for stream in stage.streams)
-    times = memory.halvings(
-        lambda times: scaled(scale / 2**times)[1].programs(), largest // SMALLEST_STREAM
-    )
-    if times:
+
+def fit_batches(
+    config: Config, method: Method, task: Task, wanted: Batches
+) -> tuple[Batches, Rehearsal]:
+    """The `wanted` batches, halved until every stage fits the device's memory."""
+
+    @functools.cache
+    def halved(times: int) -> tuple[Batches, Rehearsal]:
+        batches = replace(wanted, batch_scale=wanted.batch_scale / 2**times)
+        return batches, Rehearsal(task, planned_stages(config, method, task, batches))
+
+    def programs(times: int) -> Iterator[Lowered]:
+        return halved(times)[1].programs()
+
+    largest = max(stream.size for stage in halved(0)[1].stages for stream in stage.streams)
+    if times := memory.halvings(programs, largest // SMALLEST_STREAM, together=True):
+        if memory.excess(programs(times), together=True) > 1:
+            raise memory.exhausted(
+                "Even the smallest batches leave no room to spare. Choose a smaller --backbone or "
+                "--image-size, or try a batch_scale of your own, which is not checked."
+            )
         log.info(f"The batches are divided by {2**times}, to fit the device's memory.")
-    return scaled(scale / 2**times)
+    return halved(times)
 
 
 def choose_steps(config: Config, method: Method, rehearsal: Rehearsal, began: float) -> int:

@@ -64,6 +64,8 @@ class Rehearsal:
         for number, learner in enumerate(trainer.learners):
             trainer.number = number
             state = jax.device_get(trainer.first_state())
+            if learner.stage.refresh and learner is not trainer.learners[-1]:
+                trainer.refresh(state, stop=lambda: False)  # a later stage may read its archive
             trainer.finished[learner.stage.name] = learner.model(state)
             starts.append((state, trainer.sampler(state), trainer.chunk_length()))
         return starts

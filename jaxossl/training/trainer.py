@@ -115,7 +115,7 @@ class Trainer:
 
         while step < steps:
             if step in refreshes:
-                state = self._refresh(state, stop)
+                state = self.refresh(state, stop)
                 sampler = self.sampler(state)
             count = min(length, pauses[bisect.bisect(pauses, step)] - step)
             rows = sampler.draw(step, length)
@@ -151,7 +151,7 @@ class Trainer:
         seed = self.task.seed, self.number, BATCHES
         return Sampler(self.stages[self.number].streams, state.memory, seed)
 
-    def _refresh(self, state: State, stop: Callable[[], bool]) -> State:
+    def refresh(self, state: State, stop: Callable[[], bool]) -> State:
         def take(rows: np.ndarray) -> Any:
             # A scheduler kills soon after SIGTERM, maybe before a large pool is scanned.
             if any(hosts.anyone(stop())):

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxossl
-from jaxossl import memory, theory
+from jaxossl import hosts, memory, theory
 from jaxossl.data import open_source
 from jaxossl.errors import RunError
 from jaxossl.frozen import embed_source
@@ -21,7 +21,7 @@ from jaxossl.models.pretrained import load_pretrained
 from jaxossl.models.tiles import map_batches
 from jaxossl.training import trainer
 from jaxossl.training.rehearsal import Rehearsal
-from tests.faults.toy import BACKBONE, METHOD, assert_close
+from tests.faults.toy import BACKBONE, METHOD, Toy, assert_close, toy_task
 from tests.helpers import open_set, shapes
 from tests.pretrained.tiny import write_dinov2
 
@@ -41,7 +41,7 @@ def squeezed(monkeypatch):
     """
     peaks, halvings = [], memory.halvings
 
-    def recording(programs, batch):
+    def recording(programs, batch, together=False):
         times = halvings(programs, batch)
         peaks.extend(memory.peak_bytes(program.compile()) for program in programs(times))
         return times
@@ -121,6 +121,53 @@ def test_a_runs_batches_shrink_to_fit_and_it_says_so(tmp_path, monkeypatch, capl
     assert scale_on("small", 2**40) == 0.5  # the same command on another card keeps its plan
 
 
+def test_the_labels_only_training_fits_too(monkeypatch):
+    """Its step has 128 images, and the toy method's 14."""
+    sizes, train = [], trainer.Trainer.train
+
+    def recording(self):
+        sizes.append(self.stages[-1].images_per_step)
+        return train(self)
+
+    def excess(programs, together=False):
+        images = (leaf for program in programs for leaf in jax.tree.leaves(program.args_info))
+        return sum(leaf.shape[1] for leaf in images if len(leaf.shape) == 5) / 40
+
+    monkeypatch.setattr(trainer.Trainer, "train", recording)
+    monkeypatch.setattr(memory, "device_bytes", lambda: 2**40)
+    monkeypatch.setattr(memory, "excess", excess)
+    jaxossl.fit(**open_set(), **TOY, steps=4, compare=True, mirror=False, turns="none")
+    assert sizes == [14, 32]
+
+
+def test_a_run_whose_smallest_batches_do_not_fit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "device_bytes", lambda: 100)
+    with pytest.raises(RunError, match="Even the smallest batches"):
+        jaxossl.fit(**open_set(), **TOY, steps=4, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_hosts_take_the_batch_of_the_one_with_least_room(monkeypatch):
+    other_host = iter([3.0, 0.75])
+    monkeypatch.setattr(hosts, "from_each", lambda act: [act(), next(other_host)])
+    monkeypatch.setattr(memory, "device_bytes", lambda: 1000)
+    monkeypatch.setattr(memory, "peak_bytes", lambda compiled: compiled)
+    assert memory.halvings(lambda times: [Program(1)], 64) == 0
+    assert memory.halvings(lambda times: [Program(1)], 64, together=True) == 2
+
+
+def test_a_rehearsed_stage_finds_what_an_earlier_refresh_archived():
+    task, found = toy_task(), []
+    first, second = Toy().stages(task)
+
+    def begin(run):
+        found.append(run.archive["total"].shape)
+        first.begin(run)
+
+    assert list(Rehearsal(task, [second, dataclasses.replace(first, begin=begin)]).programs())
+    assert found == [(len(task.pool), task.classes)]
+
+
 def test_sizing_and_timing_a_stage_do_not_compile_it_again(monkeypatch, caplog):
     monkeypatch.setattr(memory, "device_bytes", lambda: 2**40)
     with jax.log_compiles():
@@ -137,7 +184,7 @@ def test_a_prediction_with_extra_views_fits_and_is_the_same(model, squeezed):
 
 def test_pafs_score_takes_fewer_images_at_once_for_its_views(model, monkeypatch):
     sizes = []
-    monkeypatch.setattr(memory, "halvings", lambda programs, batch: sizes.append(batch) or 0)
+    monkeypatch.setattr(memory, "halvings", lambda _, batch, together: sizes.append(batch) or 0)
     model.predict(IMAGES)
     detector = Instability("instability", "features", "weak", 7, True)
     dataclasses.replace(model, detector=detector).predict(IMAGES)

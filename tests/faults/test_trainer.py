@@ -178,6 +178,9 @@ def test_a_checkpoint_gives_back_whatever_a_method_may_keep(tmp_path):
         "plain": (None, "text", 2**70, 0.1, -np.inf, {}, ()),
         "a": np.array([1], np.uint8),
         "a/b": np.array([2], np.float16),
+        "a%2Fb": np.array([3], np.float16),
+        "c.d": np.array([4]),
+        "c": {"d": np.array([5])},
         "with a space": model,
     }
     Checkpoints(tmp_path, 0).save(1, kept)
