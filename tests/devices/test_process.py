@@ -61,6 +61,7 @@ def settings():
 def use_the_library(folder):
     # What other packages do when they are imported is their business.
     import orbax.checkpoint  # noqa: F401
+    import sklearn.cluster  # noqa: F401
 
     import jaxossl.runs.pipeline
 
