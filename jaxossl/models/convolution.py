@@ -5,19 +5,16 @@ import contextvars
 from collections.abc import Iterator
 
 from jax import lax
-from jaxtyping import Array, Float
 
 from jaxossl import runtime
 from jaxossl.models.cpu.convolution import convolve_on_cpu
 from jaxossl.models.folding import fold_columns, gains_from_folding
+from jaxossl.models.shapes import Kernel, Maps
 
-Maps = Float[Array, "batch height width channels"]
 _ONLY_PLAIN = contextvars.ContextVar("only_plain", default=False)
 
 
-def convolve(
-    x: Maps, kernel: Float[Array, "k k channels features"], stride: int, train: bool
-) -> Maps:
+def convolve(x: Maps, kernel: Kernel, stride: int, train: bool) -> Maps:
     """Pads by k // 2 on every side. With `train`, a CPU can differentiate in reverse mode only."""
     if not _ONLY_PLAIN.get():
         if runtime.on_cpu():

@@ -5,12 +5,9 @@ kernel gains zeros, which doubles the arithmetic and leaves the result the same.
 """
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
 from jaxossl import runtime
-
-Maps = Float[Array, "batch height width channels"]
-Kernel = Float[Array, "k k channels features"]
+from jaxossl.models.shapes import Kernel, Maps
 
 
 def gains_from_folding(x: Maps, kernel: Kernel, stride: int) -> bool:

@@ -5,7 +5,8 @@ import math
 import flax.linen as nn
 import jax.numpy as jnp
 
-from jaxossl.models.convolution import Maps, convolve
+from jaxossl.models.convolution import convolve
+from jaxossl.models.shapes import Maps
 
 
 class Conv(nn.Module):

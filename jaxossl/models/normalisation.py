@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxossl import runtime
-from jaxossl.models.convolution import Maps
+from jaxossl.models.shapes import Maps
 
 Sums = Float[Array, "2 channels"]  # Σx and Σx²
 Affine = Float[Array, "2 channels"]  # scale and shift

@@ -3,8 +3,9 @@
 import flax.linen as nn
 from jaxtyping import Array, Float
 
-from jaxossl.models.layers import Conv, Maps
+from jaxossl.models.layers import Conv
 from jaxossl.models.normalisation import batch_norm
+from jaxossl.models.shapes import Maps
 from jaxossl.storage import storable
 
 

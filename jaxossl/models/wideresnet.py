@@ -5,8 +5,9 @@ from typing import NamedTuple
 import flax.linen as nn
 from jaxtyping import Array, Float
 
-from jaxossl.models.layers import Conv, Maps
+from jaxossl.models.layers import Conv
 from jaxossl.models.normalisation import batch_norm
+from jaxossl.models.shapes import Maps
 from jaxossl.storage import storable
 
 SLOPE = 0.1

@@ -14,10 +14,9 @@ from jaxtyping import Array, Float
 
 from jaxossl import runtime
 from jaxossl.models.cpu.spectral import convolve_spectra
+from jaxossl.models.shapes import Kernel, Maps
 
-Maps = Float[Array, "batch height width channels"]
 Groups = Float[Array, "groups images height width channels"]
-Kernel = Float[Array, "k k channels features"]
 Padding = tuple[int, int]  # before and after, along both axes
 
 _conv = functools.partial(lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
