@@ -24,6 +24,7 @@ from jaxossl.models.tiles import map_batches
 from jaxossl.scores.detectors import Detector, passes_of
 from jaxossl.storage import storable
 
+log = logging.getLogger("jaxossl")
 Images = Float[Array, "... height width channels"]
 
 
@@ -61,30 +62,27 @@ class Predictor:
     def predict(self, images: Any, *, together: bool = False) -> dict[str, np.ndarray]:
         """The columns path, label, confidence, unknown_score and is_unknown, one row an image.
 
-        An image that cannot be read is left out, with a warning.
+        An image that cannot be read keeps its row, with a warning: its label is empty, its numbers
+        are NaN, and `is_unknown` is true.
 
         Args:
             images: A path as on the command line, an array, or a list of these.
             together: Every host of the job makes the same call, and they share the work.
                 Otherwise this host's devices do it all.
         """
-        return self._score_source(open_source(images, labeled=False), together).columns()
+        source = open_source(images, labeled=False)
+        scored = self._score_source(source, together)
+        columns = {name: scored.for_every_input(cells) for name, cells in scored.columns().items()}
+        return columns | {"path": np.array(source.paths, str)}
 
     def predict_proba(self, images: Any) -> Float[np.ndarray, "images classes"]:
         """The softmax over `classes`, with one row for each image, in order.
 
-        Each row sums to 1, also for an unknown image: `predict` tells those apart.
-
-        Raises:
-            InputError: If an image cannot be read, since leaving it out would shift the rows.
+        Each row sums to 1, also for an unknown image: `predict` tells those apart. The row of an
+        image that cannot be read is NaN, with a warning.
         """
-        decoded = self._decode(open_source(images, labeled=False))
-        if decoded.skipped:
-            raise InputError(
-                f"Cannot read {decoded.first_skipped()}, so the rows would not match the images. "
-                "Repair or remove it, or use `predict`, which names the image of each row."
-            )
-        return self.score(_checked(decoded), hosts.own_mesh()).probabilities
+        scored = self._score_source(open_source(images, labeled=False), together=False)
+        return scored.for_every_input(scored.probabilities)
 
     def evaluate(self, test: Any, *, together: bool = False) -> dict[str, Any]:
         """Measure the model on labeled images. Classes that it was not trained on are unknown.
@@ -95,13 +93,18 @@ class Predictor:
 
         Returns:
             `accuracy`, `auroc`, `fpr95` and the other measures under `test` in metrics.json.
-            What cannot be computed is None.
+            What cannot be computed is None. `notes` tells of test images that were trained on.
         """
-        return measure(self._score_source(open_test(test, self.classes), together))
+        source = open_test(test, self.classes)
+        scored = self._score_source(source, together)
+        notes = self._notes_on_test(source, _not_empty(scored.images))
+        for note in notes:
+            log.warning(note)
+        return measure(scored) | {"notes": notes}
 
     def read(self, source: Source) -> ImageSet:
         """Decode `source` as the training images were."""
-        return _checked(self._decode(source))
+        return _not_empty(_warn_of_damage(self._decode(source)))
 
     def score(self, images: ImageSet, mesh: Mesh | None = None) -> Scored:
         """On the devices of `mesh`, by default those of all hosts."""
@@ -111,7 +114,7 @@ class Predictor:
         """Each host of the job reads and scores a share of `source`, and all get every score."""
         hosts.connect()
         if jax.process_count() == 1:
-            return self.score(self.read(source))
+            return self.score(_warn_of_damage(self._decode(source)))
         hosts.check_same(source.content_keys())
         rows = np.array_split(np.arange(len(source)), jax.process_count())[jax.process_index()]
 
@@ -124,16 +127,20 @@ class Predictor:
         read, skipped = source.select(kept), list(itertools.chain(*skips))
         # No host has all the pixels, so the features stand in for them.
         images = ImageSet(arrays["features"], read.paths, read.labels, skipped, read.files, kept)
-        return self._scored(_checked(images), arrays)
+        return self._scored(_warn_of_damage(images), arrays)
 
     def _score_source(self, source: Source, together: bool) -> Scored:
         if together:
             return self.score_together(source)
-        return self.score(self.read(source), hosts.own_mesh())
+        return self.score(_warn_of_damage(self._decode(source)), hosts.own_mesh())
+
+    def _notes_on_test(self, source: Source, images: ImageSet) -> list[str]:
+        """A bare model does not know what it was trained on."""
+        return []
 
     def _decode(self, source: Source) -> ImageSet:
         width = None if self.format else self.input_shape[0]
-        if source.embedding_width != width:
+        if len(source) and source.embedding_width != width:
             given = kind_of(source.embedding_width)
             raise InputError(f"This model takes {kind_of(width)}, but was given {given}.")
         return source.load(self.format)
@@ -163,12 +170,16 @@ class Predictor:
         return output.reshape(*leading, output.shape[-1])
 
 
-def _checked(images: ImageSet) -> ImageSet:
+def _not_empty(images: ImageSet) -> ImageSet:
     if not len(images):
         cause = f": {images.first_skipped()}" if images.skipped else ""
         raise InputError(f"There is no readable image to score{cause}.")
+    return images
+
+
+def _warn_of_damage(images: ImageSet) -> ImageSet:
     if images.skipped:
-        logging.getLogger("jaxossl").warning(f"Skipping {images.first_skipped()}.")
+        log.warning(f"Cannot read {images.first_skipped()}, so there is no result for it.")
     return images
 
 

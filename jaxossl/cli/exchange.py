@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from jaxossl.cli.options import IMAGES, Data, Json, Run
+from jaxossl.cli.options import IMAGES, Data, Json, Overwrite, Run
 from jaxossl.errors import InputError, RunError
 
 AGAIN = "As given to train; for a split's .npz, where the run cannot find its images."
@@ -20,7 +20,7 @@ def export(
     out: Annotated[
         Path, Option(help="A .zip (jax), .safetensors or .pth (torch), .json or .npz (split).")
     ],
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing file.")] = False,
+    overwrite: Overwrite = False,
     data: Data = None,
     labeled: Annotated[list[str] | None, Option(help=AGAIN)] = None,
     unlabeled: Annotated[list[str] | None, Option(help=AGAIN)] = None,

@@ -10,6 +10,9 @@ Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Images = Annotated[str, Argument(metavar="IMAGES", help=f"Images: {IMAGES}.")]
 RunOut = Annotated[Path, Option("--out", help="The run folder. The same command resumes it.")]
 TableOut = Annotated[Path | None, Option("--out", help="A CSV file; by default standard output.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace an existing file, whatever it holds.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Data = Annotated[Path | None, Option(help="An .npz or folder in place of the protocol's data set.")]
 Assignments = Annotated[

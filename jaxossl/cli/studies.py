@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from jaxossl.cli.options import Assignments, Data
+from jaxossl.cli.options import Assignments, Data, Overwrite
 from jaxossl.errors import InputError
 
 log = logging.getLogger("jaxossl")
@@ -47,6 +47,7 @@ def report(
     folder: Annotated[
         Path, Argument(metavar="RUN_OR_FOLDER", help="A run, a study, or any folder of runs.")
     ],
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a run's report.html again, or the tables and the plot of a folder of runs."""
     from jaxossl.runs.record import CONFIG, read_record
@@ -55,11 +56,11 @@ def report(
         from jaxossl.review.report import write_report
 
         read_record(folder)
-        print(f"Wrote {write_report(folder)}.")
+        print(f"Wrote {write_report(folder, overwrite)}.")
         return
     from jaxossl.studies.report import write_study_report
 
-    print(write_study_report(folder))
+    print(write_study_report(folder, overwrite))
     log.info("Wrote report.md, report.tex, report.csv, report.png and runs.csv in %s.", folder)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jaxossl.cli.options import IMAGES, Assignments, Data, Images, Json, RunOut
+from jaxossl.cli.options import IMAGES, Assignments, Data, Images, Json, Overwrite, RunOut
 from jaxossl.review.stored import POOL, REPORT
 
 
@@ -74,7 +74,7 @@ def _train(config: Any, out: Path, kept: bool, **arguments: Any) -> None:
     if metrics is not None and runtime.is_writer():
         print(summary(metrics))
         if kept:
-            print(f"\nWrote {out / POOL} and {out / REPORT}.")
+            print(f"\nThe results are in {out / POOL} and {out / REPORT}.")
 
 
 def embed(
@@ -86,11 +86,12 @@ def embed(
     image_size: Annotated[
         int | None, Option(help="Side in pixels; by default the backbone's own.")
     ] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write the images' embeddings, paths and any labels. Unreadable images are listed apart."""
     from jaxossl.runs.embedding import write_embeddings
 
-    write_embeddings(images, out, backbone, image_size)
+    write_embeddings(images, out, backbone, image_size, overwrite)
 
 
 def methods(as_json: Json = False) -> None:

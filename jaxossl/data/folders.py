@@ -10,7 +10,7 @@ import numpy as np
 from jaxossl.data.labels import clean_name
 from jaxossl.data.source import Source
 from jaxossl.data.stores import FileStore
-from jaxossl.errors import InputError
+from jaxossl.errors import InputError, some
 
 log = logging.getLogger("jaxossl")
 # HEIC needs a Pillow plug-in. It is listed so that such photos are reported, not passed over.
@@ -23,7 +23,11 @@ _SPLIT_NAMES = {"train", "test", "val", "valid", "validation"}
 
 def open_folder(folder: Path, labeled: bool) -> Source:
     """Images at any depth. If `labeled`, an image's class is the subfolder that it is under."""
-    paths = list(_walk(str(folder), frozenset()))
+    others: list[str] = []
+    paths = list(_walk(str(folder), frozenset(), others))
+    if others:
+        count = f"{len(others):,} file{'s' * (len(others) > 1)}"
+        log.info(f"Passed over {count} in {folder} with no image extension: {some(others, 3)}.")
     if not labeled:
         return Source.of(FileStore(paths))
     prefix = len(str(folder).rstrip(os.sep)) + 1
@@ -48,17 +52,19 @@ def open_folder(folder: Path, labeled: bool) -> Source:
     return Source.of(FileStore(paths), np.array(labels, str))
 
 
-def _walk(folder: str, above: frozenset[str]) -> Iterator[str]:
+def _walk(folder: str, above: frozenset[str], others: list[str]) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in above:  # a link back to a folder that is being listed
         return
     for entry in _visible(folder):
         if entry.is_dir():
-            yield from _walk(entry.path, above | {real})
+            yield from _walk(entry.path, above | {real}, others)
         elif entry.name.lower().endswith(IMAGE_SUFFIXES) and (
             entry.is_file() or entry.is_symlink()
         ):
             yield entry.path
+        else:
+            others.append(entry.path)
 
 
 def _visible(folder: str) -> list[os.DirEntry[str]]:

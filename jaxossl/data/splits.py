@@ -1,6 +1,7 @@
 """Which images are labeled, which form the pool, and which are kept for testing."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -57,6 +58,14 @@ class Split:
         """With nothing declared unknown. Any labels that `pool` has become its hidden truth."""
         hidden, declared = pool.with_labels(None), np.zeros(len(pool), bool)
         return cls(tuple(classes), labeled, hidden, test, pool.labels, declared)
+
+    def describe_classes(self) -> str:
+        """Every class with its count of labels, so that a stray one shows before the long work."""
+        assert self.labeled.labels is not None
+        counts = Counter(self.labeled.labels.tolist())
+        listed = ", ".join(f"{name} ({counts[name]:,})" for name in self.classes)
+        declared = int(self.declared_unknown.sum())
+        return f"Classes: {listed}." + f" Labeled as unknown: {declared:,}." * bool(declared)
 
     def native_format(self) -> ImageFormat:
         """The labeled images' size, in colour if they or the pool's are."""

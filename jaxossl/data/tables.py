@@ -95,7 +95,7 @@ def write_table(
 
 
 def _cell(value: Any) -> str:
-    if value is None:
+    if value is None or value != value:
         return ""
     if isinstance(value, bool | np.bool_):
         return "true" if value else "false"

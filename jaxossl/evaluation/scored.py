@@ -52,6 +52,20 @@ class Scored:
             "is_unknown": self.is_unknown,
         }
 
+    def for_every_input(self, values: np.ndarray) -> np.ndarray:
+        """`values` of the images, with a blank row in the place of each that could not be read.
+
+        Blank is empty for text, NaN for floats and -1 for whole numbers. For a flag it is true, so
+        that a caller who trusts all that is not unknown does not trust a damaged image.
+        """
+        if not self.images.skipped:
+            return values
+        blank = {"U": "", "f": np.nan, "i": -1, "b": True, "O": None}[values.dtype.kind]
+        shape = len(values) + len(self.images.skipped), *values.shape[1:]
+        rows = np.full(shape, blank, values.dtype)
+        rows[self.images.kept] = values
+        return rows
+
 
 def typed_columns(cells: Mapping[str, list[str]]) -> dict[str, np.ndarray]:
     """The `columns` of a `Scored` again, from their text in a CSV."""

@@ -7,8 +7,8 @@ from jaxossl.errors import InputError, unknown_name
 from jaxossl.exchange.serving import export_jax
 from jaxossl.exchange.splits import export_split
 from jaxossl.exchange.state_dict import export_torch
-from jaxossl.paths import replacing
 from jaxossl.runs.models import load_predictor
+from jaxossl.runs.outputs import check_replaceable, writing
 from jaxossl.runs.record import read_record
 
 MODEL_FORMATS = {"jax": export_jax, "torch": export_torch}
@@ -33,7 +33,7 @@ def export(
         out.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error}. Give another --out.") from error
-    with replacing(out) as partial:
+    with writing(out, overwrite) as partial:
         if format == "split":
             export_split(run, partial, **sources)
         else:
@@ -47,5 +47,4 @@ def _check_target(out: Path, overwrite: bool, inputs: list[Path]) -> None:
         raise InputError(f"--out {out} is a folder or a device. Give the name of a file.")
     if any(out.resolve().is_relative_to(path.resolve()) for path in inputs):
         raise InputError(f"--out {out} is a file of the run or of its data. Give another name.")
-    if not overwrite:
-        raise InputError(f"{out} exists. Give another --out, or --overwrite to replace it.")
+    check_replaceable(out, overwrite)

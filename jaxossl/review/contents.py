@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxossl.data import ImageSet
+from jaxossl.evaluation.overlap import image_name, overlap_notes
 from jaxossl.evaluation.scored import Findings, Scored
 from jaxossl.review.candidates import MAX_CANDIDATES, Candidates, Group, most_unknown_first
 from jaxossl.review.copies import duplicates
@@ -44,9 +45,8 @@ def skipped_images(findings: Findings) -> list[dict[str, str]]:
 
 
 def _image(images: ImageSet, row: int, shown: bool = True) -> dict[str, Any]:
-    is_file = bool(images.files and images.files[row])
     return {
-        "name": images.paths[row] if is_file else f"row {images.paths[row]}",
+        "name": image_name(images, row),
         "picture": thumbnail(images, row) if shown else None,
     }
 
@@ -129,4 +129,7 @@ def _duplicates(findings: Findings) -> dict[str, Any] | None:
         }
         for place, pair in enumerate(found[:LISTED])
     ]
-    return {"count": len(found), "listed": listed}
+    in_pool = sum(pair.part for pair in found)
+    example = image_name(test, found[0].test_row) if found else None
+    notes = overlap_notes(len(found) - in_pool, in_pool, example)
+    return {"count": len(found), "listed": listed, "notes": notes}

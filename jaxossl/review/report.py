@@ -1,7 +1,9 @@
 """report.html: one page that needs no other file, no script and no network."""
 
 import functools
+import hashlib
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,16 +11,22 @@ from typing import Any
 import jinja2
 
 from jaxossl.errors import InputError
-from jaxossl.paths import write_text
+from jaxossl.paths import replacing
 from jaxossl.review import charts
 from jaxossl.review.stored import METRICS, REPORT, REVIEW, read_json
 from jaxossl.review.summary import percent, span
 from jaxossl.training.history_file import HISTORY, read_history
 
+_STAMP = re.compile(rb"<!-- jaxossl ([0-9a-f]{64}) -->\n")
 
-def write_report(folder: Path) -> Path:
+
+def write_report(folder: Path, overwrite: bool = False) -> Path:
     """Build a finished run's page again, from its folder alone."""
     metrics, review = read_json(folder / METRICS), read_json(folder / REVIEW)
+    if not overwrite and (folder / REPORT).is_file() and not _is_unedited(folder / REPORT):
+        raise InputError(
+            f"{folder / REPORT} has been edited, so it is kept. Move it, or give --overwrite."
+        )
     try:
         return write_page(folder, metrics, review)
     except (KeyError, TypeError, ValueError, jinja2.UndefinedError) as error:
@@ -45,8 +53,21 @@ def write_page(folder: Path, metrics: Mapping[str, Any], review: Mapping[str, An
         curves=charts.curves(history),
         stages=list(dict.fromkeys(entry["stage"] for entry in history)),
     )
-    write_text(folder / REPORT, page)
+    content = page.encode(errors="backslashreplace") + b"\n"
+    with replacing(folder / REPORT) as partial:
+        stamp = f"<!-- jaxossl {hashlib.sha256(content).hexdigest()} -->\n"
+        partial.write_bytes(content + stamp.encode())
     return folder / REPORT
+
+
+def _is_unedited(page: Path) -> bool:
+    """A page ends with a hash of itself. Those of older versions are known only by their look."""
+    content = page.read_bytes()
+    if b"<!-- jaxossl " not in content:
+        return not content or (b"Content-Security-Policy" in content and b"jaxossl" in content)
+    stamp = _STAMP.search(content)
+    rest = _STAMP.sub(b"", content)
+    return stamp is not None and stamp[1].decode() == hashlib.sha256(rest).hexdigest()
 
 
 def pool_verdict(comparison: Mapping[str, Any]) -> str:

@@ -1,8 +1,11 @@
 """The files that a finished run leaves. metrics.json comes last, so it marks the run as done."""
 
+import hashlib
 import io
+import itertools
 import json
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +19,32 @@ from jaxossl.review.ranking import rank
 from jaxossl.review.report import write_page
 from jaxossl.review.stored import METRICS, POOL, REVIEW, SKIPPED, SUGGESTIONS, json_text
 
+POOL_HASH = "pool_sha256"  # in review.json; it tells the run's own pool.csv from an edited one
+
 
 def result_files(findings: Findings) -> dict[str, bytes]:
     """The contents of the run's tables, its review and its metrics, by file name."""
     candidates = find_candidates(findings)
+    pool, reviewed = _csv(findings.pool.columns()), review(findings, candidates)
+    test_notes = reviewed["duplicates"]["notes"] if reviewed["duplicates"] else []
     texts = {
-        POOL: _csv(findings.pool.columns()),
+        POOL: pool,
         SUGGESTIONS: json_text(rank(findings.pool, candidates)),
-        REVIEW: json_text(review(findings, candidates)),
-        METRICS: json_text(run_metrics(findings), indent=2),
+        REVIEW: json_text(reviewed | {POOL_HASH: table_hash(_encoded(pool))}),
+        METRICS: json_text(run_metrics(findings, test_notes), indent=2),
     }
     if skipped := skipped_images(findings):
         texts[SKIPPED] = _csv({key: [image[key] for image in skipped] for key in skipped[0]})
-    # A file name that is not Unicode appears in escapes.
-    return {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+    return {name: _encoded(text) for name, text in texts.items()}
+
+
+def table_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _encoded(text: str) -> bytes:
+    """A file name that is not Unicode appears in escapes."""
+    return text.encode(errors="backslashreplace")
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -37,8 +52,18 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
     for name in sorted(files, key=lambda name: name == METRICS):
         if name == METRICS and REVIEW in files:
             write_page(folder, json.loads(files[METRICS]), json.loads(files[REVIEW]))
+        if name in (POOL, SKIPPED):
+            _set_aside(folder / name, files[name])
         with replacing(folder / name) as partial:
             partial.write_bytes(files[name])
+
+
+def _set_aside(table: Path, content: bytes) -> None:
+    """A table that differs from the new one may hold answers. Refusing would lose the results."""
+    if table.is_file() and table.read_bytes() != content:
+        names = (table.with_stem(f"{table.stem}-earlier-{n}") for n in itertools.count(1))
+        kept = table.rename(next(name for name in names if not name.exists()))
+        logging.getLogger("jaxossl").warning(f"The earlier {table} is now {kept.name}.")
 
 
 def write_results(folder: Path, findings: Findings) -> dict[str, Any]:
@@ -52,7 +77,7 @@ def _csv(columns: Mapping[str, Any]) -> str:
     return text.getvalue()
 
 
-def run_metrics(findings: Findings) -> dict[str, Any]:
+def run_metrics(findings: Findings, test_notes: Sequence[str] = ()) -> dict[str, Any]:
     """The contents of metrics.json."""
     pool, cutoff, estimate = findings.pool, findings.cutoff, findings.share
     estimate = estimate if len(pool.images) else None
@@ -65,6 +90,9 @@ def run_metrics(findings: Findings) -> dict[str, Any]:
         "count": comparison.count,
     }
     kept = None if cutoff.kept_low is None else [cutoff.kept_low, cutoff.kept_high]
+    test: dict[str, Any] = dict.fromkeys(MEASURES)
+    if findings.test is not None:
+        test = measure(findings.test) | {"notes": test_notes}
     metrics = {
         "method": findings.method,
         "backbone": findings.backbone,
@@ -86,8 +114,8 @@ def run_metrics(findings: Findings) -> dict[str, Any]:
             "auroc": None if pool.images.labels is None else measure(pool)["auroc"],
             "skipped": len(pool.images.skipped),
         },
-        "test": dict.fromkeys(MEASURES) if findings.test is None else measure(findings.test),
-        "notes": findings.notes,
+        "test": test,
+        "notes": [*test_notes, *findings.notes],
     }
     # Through JSON, so that callers get just what the file holds: NaN and infinity become null.
     text = json.dumps(metrics, default=lambda number: number.item())

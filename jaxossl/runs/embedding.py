@@ -12,8 +12,8 @@ from jaxossl.errors import InputError
 from jaxossl.frozen.embedding import embed_source
 from jaxossl.models.backbones import is_pretrained
 from jaxossl.models.pretrained import DEFAULT_BACKBONE, load_pretrained
-from jaxossl.paths import replacing
 from jaxossl.runs.backbone import check_image_size
+from jaxossl.runs.outputs import check_replaceable, writing
 
 log = logging.getLogger("jaxossl")
 
@@ -37,10 +37,12 @@ def embed_images(source: Source, backbone: str | Path | None, image_size: int | 
         return embed_source(source, load_pretrained(backbone, image_size and int(image_size)))
 
 
-def write_embeddings(images: Any, out: Path, backbone: str | None, image_size: int | None) -> None:
+def write_embeddings(
+    images: Any, out: Path, backbone: str | None, image_size: int | None, overwrite: bool = False
+) -> None:
     """Write an .npz that `train` reads. It names the image of each row, and those left out."""
     hosts.connect()
-    hosts.from_writer(lambda: _check_target(out))
+    hosts.from_writer(lambda: _check_target(out, overwrite, images))
     embedded = embed_images(_open_with_any_labels(images), backbone, image_size)
     if not len(embedded):
         raise InputError(f"There is no readable image to embed: {embedded.first_skipped()}.")
@@ -58,8 +60,7 @@ def write_embeddings(images: Any, out: Path, backbone: str | None, image_size: i
         )
 
     def write() -> None:
-        _check_target(out)
-        with replacing(out) as partial, partial.open("wb") as file:
+        with writing(out, overwrite) as partial, partial.open("wb") as file:
             np.savez(file, **arrays)
 
     hosts.write_in(out.parent, write)
@@ -80,8 +81,9 @@ def _open_with_any_labels(images: Any) -> Source:
     return labeled
 
 
-def _check_target(out: Path) -> None:
+def _check_target(out: Path, overwrite: bool, images: Any) -> None:
     if out.suffix.lower() != ".npz" or not out.parent.is_dir():
         raise InputError(f"Cannot write {out}. Give the name of an .npz in an existing folder.")
-    if out.exists():
-        raise InputError(f"{out} exists. Remove it, or give another --out.")
+    if overwrite and isinstance(images, str | Path) and out.resolve() == Path(images).resolve():
+        raise InputError(f"--out {out} would overwrite the input. Give another file.")
+    check_replaceable(out, overwrite)

@@ -8,17 +8,20 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
+from safetensors import SafetensorError
 
 from jaxossl import storage
+from jaxossl.data import ImageSet, Source
 from jaxossl.data.tables import parse_table
 from jaxossl.errors import InputError
+from jaxossl.evaluation.overlap import exact_overlap_notes
 from jaxossl.evaluation.scored import typed_columns
 from jaxossl.models.network import Model
 from jaxossl.models.portable import portable_detector, portable_network
 from jaxossl.predictor import Predictor
 from jaxossl.review.stored import METRICS, POOL, REPORT
 from jaxossl.runs import folder as run_folder
-from jaxossl.runs.files import MODEL, Files, read_files
+from jaxossl.runs.files import FINGERPRINTS, MODEL, Files, read_files
 from jaxossl.runs.record import read_record
 
 UNCALIBRATED = "uncalibrated"  # begins the source of a cutoff that no known images vouch for
@@ -76,6 +79,15 @@ class TrainedModel(Predictor):
                     (folder / name).unlink(missing_ok=True)
                 raise
         return folder
+
+    def _notes_on_test(self, source: Source, images: ImageSet) -> list[str]:
+        if FINGERPRINTS not in self._files:  # imported, or trained by an older version
+            return []
+        try:
+            training = storage.unpack(self._files[FINGERPRINTS])
+        except (SafetensorError, KeyError, ValueError) as error:
+            raise _damaged(FINGERPRINTS, error) from error
+        return exact_overlap_notes(source, images, training)
 
 
 class FeaturesOnly(TrainedModel):

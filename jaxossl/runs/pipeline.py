@@ -14,6 +14,7 @@ from jaxossl import hosts, memory, process, runtime
 from jaxossl.data import Split, protocol_split, save_split, user_split
 from jaxossl.data.split_files import split_text
 from jaxossl.errors import InputError
+from jaxossl.evaluation.overlap import OVERLAP, fingerprints
 from jaxossl.evaluation.scored import Findings
 from jaxossl.paths import write_text
 from jaxossl.predictor import Predictor
@@ -21,7 +22,8 @@ from jaxossl.review.results import result_files, write_files, write_results
 from jaxossl.review.stored import METRICS
 from jaxossl.runs import folder as run_folder
 from jaxossl.runs.config import Config
-from jaxossl.runs.files import SPLIT, Files, method_files, read_files
+from jaxossl.runs.files import FINGERPRINTS, SPLIT, Files, method_files, read_files
+from jaxossl.runs.finished import refresh
 from jaxossl.runs.from_features import fit_features
 from jaxossl.runs.from_pixels import train_network
 from jaxossl.runs.inputs import Inputs, load_inputs
@@ -62,7 +64,7 @@ def run(
         hosts.connect()
         runtime.warn_of_old_gpu()
         if out is None:
-            return _run_in_memory(_plan(config, _load(config, sources), began))
+            return _with_notes_told(_run_in_memory(_plan(config, _load(config, sources), began)))
 
         earlier = hosts.from_writer(lambda: _enter(stack, out, config))
         # What an earlier start chose is now part of the request, so the plan comes out the same.
@@ -71,9 +73,16 @@ def run(
         if earlier is not None and hosts.from_writer(lambda: _is_finished(out, inputs)):
             log.info("%s is finished already.", out)
             predictor = hosts.from_writer(lambda: load_predictor(out))
+            refresh(out, inputs, predictor)
         else:
             predictor = _run_in_folder(_plan(request, inputs, began), out, is_new=earlier is None)
-        return with_files(predictor, _writers_files(out))
+        return _with_notes_told(with_files(predictor, _writers_files(out)))
+
+
+def _with_notes_told(model: TrainedModel) -> TrainedModel:
+    for note in (model.metrics or {}).get("notes", ()):
+        log.log(logging.WARNING if note.startswith(OVERLAP) else logging.INFO, note)
+    return model
 
 
 def _run_in_memory(plan: Plan) -> TrainedModel:
@@ -118,7 +127,9 @@ def _enter(stack: contextlib.ExitStack, out: Path, config: Config) -> dict[str, 
 
 
 def _load(config: Config, sources: dict[str, Any]) -> Inputs:
-    inputs = load_inputs(config, open_split(config, **sources))
+    split = open_split(config, **sources)
+    log.info(split.describe_classes())
+    inputs = load_inputs(config, split)
     if jax.process_count() > 1:
         hosts.check_same((run_folder.as_mapping(config), inputs.backbone, inputs.digests))
     return inputs
@@ -147,9 +158,12 @@ def _plan(config: Config, inputs: Inputs, began: float) -> Plan:
 def _carry_out(plan: Plan, out: Path | None) -> tuple[Predictor, Findings]:
     with _out_of_memory(plan.choices().get("batch_scale")):
         predictor, findings = train_network(plan, out) if plan.training else fit_features(plan)
-    for note in findings.notes:
-        log.info(note)
-    return predictor, findings
+    inputs, split = plan.inputs, plan.inputs.split
+    seen = {
+        "labeled": fingerprints(split.labeled, inputs.labeled),
+        "pool": fingerprints(split.pool, inputs.pool),
+    }
+    return predictor, replace(findings, files={**findings.files, FINGERPRINTS: seen})
 
 
 def _out_of_memory(batch_scale: float | None) -> contextlib.AbstractContextManager[None]:

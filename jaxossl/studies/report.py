@@ -1,5 +1,6 @@
 """Writes a study's tables, and its plot against mismatch."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,26 +8,33 @@ from typing import Any
 
 from jaxossl.data import write_table
 from jaxossl.paths import replacing, write_text
+from jaxossl.runs.outputs import check_replaceable, remember
 from jaxossl.studies import tables
 from jaxossl.studies.results import MEASURES, Results, grouped, read_results
 from jaxossl.studies.summary import Row, baseline_of, summarise
 
+FILES = ("report.md", "report.tex", "report.csv", "runs.csv", "report.png")
 MARKERS = "osD^vP"
 LEGEND_ROWS = 20
 
 
-def write_study_report(folder: Path) -> str:
+def write_study_report(folder: Path, overwrite: bool = False) -> str:
     """Write report.md, .tex, .csv, .png and runs.csv into `folder`, and return the Markdown."""
     results = read_results(folder)
     rows = summarise(results)
     content = tables.readable(rows), _caption(results), results.warnings
     texts = {"report.md": tables.markdown(*content), "report.tex": tables.latex(*content)}
-    for name, text in texts.items():
-        write_text(folder / name, text)
-    write_table(folder / "report.csv", tables.exact(rows))
-    write_table(folder / "runs.csv", tables.by_run(results.finished))
-    with replacing(folder / "report.png") as partial:
-        plot(rows, baseline_of(results.entries)).savefig(partial, dpi=150, bbox_inches="tight")
+    with contextlib.ExitStack() as stack:  # no file is replaced unless all may be
+        new = {name: stack.enter_context(replacing(folder / name)) for name in FILES}
+        for name, text in texts.items():
+            write_text(new[name], text)
+        write_table(new["report.csv"], tables.exact(rows))
+        write_table(new["runs.csv"], tables.by_run(results.finished))
+        figure = plot(rows, baseline_of(results.entries))
+        figure.savefig(new["report.png"], dpi=150, bbox_inches="tight")
+        for name, partial in new.items():
+            remember(partial, "report")  # first, so that an equal file from elsewhere is ours too
+            check_replaceable(folder / name, overwrite, "report")
     return texts["report.md"]
 
 

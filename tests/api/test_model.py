@@ -88,8 +88,9 @@ def test_probabilities_are_the_softmax_of_the_logits_that_predict_uses(mirror):
 def test_probabilities_never_shift_past_an_unreadable_image(model, tmp_path):
     (tmp_path / "a.png").write_bytes(b"torn")
     Image.fromarray(IMAGES[0, ..., 0]).save(tmp_path / "b.png")
-    with pytest.raises(InputError, match=r"a\.png.*rows would not match"):
-        model.predict_proba(tmp_path)
+    found = model.predict_proba(tmp_path)
+    assert np.isnan(found[0]).all()
+    np.testing.assert_allclose(found[1:], model.predict_proba(IMAGES[:1]), atol=1e-6)
 
 
 def test_a_model_without_a_folder_saves_what_out_would_have_held(model, run, tmp_path):

@@ -27,10 +27,23 @@ def photos(tmp_path):
     return tmp_path / "photos"
 
 
-def test_an_image_that_gets_no_row_is_named(run, photos, caplog):
+def test_every_input_gets_a_row_and_a_damaged_one_an_empty_label(run, photos, caplog):
+    good, torn = str(photos / "good.png"), str(photos / "torn.png")
     (photos / "torn.png").write_bytes(b"no picture")
-    assert list(jaxossl.predict(run, photos)["path"]) == [str(photos / "good.png")]
-    assert "torn.png (damaged" in caplog.text
+    alone, found = jaxossl.predict(run, good), jaxossl.predict(run, [torn, good, torn, good])
+    assert found["path"].tolist() == [torn, good, torn, good]
+    assert found["label"].tolist() == ["", alone["label"][0]] * 2
+    for name in ("confidence", "unknown_score"):
+        np.testing.assert_allclose(found[name], [np.nan, alone[name][0]] * 2, atol=1e-5)
+    assert found["is_unknown"][::2].all() and "torn.png (damaged" in caplog.text
+    assert jaxossl.predict(run, [torn])["label"].tolist() == [""]
+    assert {name: len(cells) for name, cells in jaxossl.predict(run, []).items()} == dict.fromkeys(
+        found, 0
+    )
+    predicting.predict(run, str(photos), out := run.with_name("table.csv"))
+    assert out.read_text().splitlines()[2].startswith(f"{torn},,,,true")
+    with pytest.raises(InputError, match="no readable image"):
+        predicting.predict(run, torn)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.yaml", "pool.csv"])

@@ -302,9 +302,15 @@ def test_hosts_share_predict_and_evaluate_and_only_the_first_writes(tmp_path, ph
     assert "03.png" in first and "{" not in second and not (tmp_path / "table 1.csv").exists()
     assert json.loads(first[first.index("{") :]) == json.loads(alone[alone.index("{") :])
     found, expected = (read_table(tmp_path / f"table {rank}.csv") for rank in (0, None))
-    assert len(found["path"]) == 20
+    assert len(found["path"]) == 22 and found["label"].count("") == 2
     for name in ("confidence", "unknown_score"):
-        assert_close(*(np.array(table.pop(name), float) for table in (found, expected)), 1e-4)
+        assert_close(
+            *(
+                np.array([cell or 0 for cell in table.pop(name)], float)
+                for table in (found, expected)
+            ),
+            1e-4,
+        )
     assert found == expected
 
 
