@@ -25,8 +25,9 @@ def fit(
     """Train a classifier and a detector of unknown images, and screen the pool.
 
     Args:
-        labeled: A path as on the command line, or `(images, labels)` arrays.
-        unlabeled: The pool: a path, or an array of images.
+        labeled: A path as on the command line, a DataFrame with `path` and `label`, or one tuple
+            `(images, labels)`.
+        unlabeled: The pool: a path, an array of images, or a list or Series of images.
         test: Like `labeled`. Its classes that `labeled` lacks count as unknown.
         config: A YAML file or a shipped name, such as `paf/cifar10`.
         data: Your copy of the data set of the config's protocol.
@@ -59,9 +60,12 @@ def predict(
 ) -> dict[str, np.ndarray]:
     """The columns path, label, confidence, unknown_score and is_unknown, one row an image.
 
+    An image that cannot be read keeps its row, with an empty label.
+
     Args:
         run: A run folder, or a model.
-        images: A path as on the command line, an array, or a list of these.
+        images: A path as on the command line, an array, bytes, a file object, or a list or Series
+            of these.
         together: Every host of the job makes the same call, and they share the work.
     """
     model = run if isinstance(run, Predictor) else load_predictor(Path(run).expanduser())

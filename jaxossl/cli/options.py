@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-IMAGES = "a folder, an image, a CSV, an .npz or tfds:NAME:SPLIT"
+IMAGES = "a folder, an image, a table (CSV, .xlsx, JSON), an .npz or tfds:NAME:SPLIT"
 Run = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
 Images = Annotated[str, Argument(metavar="IMAGES", help=f"Images: {IMAGES}.")]
 RunOut = Annotated[Path, Option("--out", help="The run folder. The same command resumes it.")]

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxossl.data.arrays import read_npz
 from jaxossl.data.folders import open_folder
-from jaxossl.data.labels import UNKNOWN, clean_name, label_names, natural_order
+from jaxossl.data.labels import UNKNOWN, clean_name, label_names, names_of_classes, natural_order
 from jaxossl.data.opening import open_source
 from jaxossl.data.protocol import Protocol
 from jaxossl.data.source import Source, concatenate
@@ -60,8 +60,7 @@ def _open_npz(path: Path) -> Dataset:
         sources.append(Source.of(store, labels))
     if class_names is None:
         return _with_ids_from_names(*sources)
-    names = label_names(class_names, class_names.size, f"{path}[class_names]")
-    return Dataset(sources[0], sources[1], dict(enumerate(names.tolist())))
+    return Dataset(sources[0], sources[1], dict(enumerate(names_of_classes(class_names))))
 
 
 def _open_folders(root: Path) -> Dataset:

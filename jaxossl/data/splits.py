@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxossl.data.images import ImageFormat
-from jaxossl.data.labels import class_numbers, has_class, natural_order
+from jaxossl.data.labels import class_numbers, has_class, likeness, natural_order
 from jaxossl.data.opening import is_table, open_source
 from jaxossl.data.source import Source, check_same_kind, concatenate
 from jaxossl.errors import InputError, some
@@ -96,12 +96,13 @@ class Split:
 
 def user_split(labeled: Any, unlabeled: Any = None, test: Any = None) -> Split:
     """The split of a user's own data. Each argument is anything that `open_source` takes."""
-    given = open_source([] if unlabeled is None else unlabeled, labeled=False)
     # Tables are opened last, as their row numbers refer to the pool that the rest makes up.
     items = labeled if isinstance(labeled, list) else [labeled]
     items = [item if is_table(item) else open_source(item, labeled=True) for item in items]
     others = concatenate([item for item in items if isinstance(item, Source)])
-    answers = open_source(items, labeled=True, pool=_grow_pool(given, others))
+    given = open_source([] if unlabeled is None else unlabeled, labeled=False)
+    named = set() if others.labels is None else set(others.labels.tolist()) - {""}
+    answers = open_source(items, labeled=True, pool=_grow_pool(given, others), classes=named)
     assert answers.labels is not None
     is_known = has_class(answers.labels)
     classes = tuple(natural_order(answers.labels[is_known]))
@@ -135,14 +136,14 @@ def _grow_pool(pool: Source, answers: Source) -> Source:
 
 def open_test(x: Any, classes: Sequence[str]) -> Source:
     """Open labeled test images, checking that their class names line up with a model's."""
-    test = open_source(x, labeled=True)
+    test = open_source(x, labeled=True, classes=classes)
     assert test.labels is not None
     names = set(test.labels.tolist())
     if not names - {""}:
         raise InputError("The test set has no labeled images. Give each test image a label.")
-    spelled = {_spelling(name): name for name in classes}
+    spelled = {likeness(name): name for name in classes}
     for name in natural_order(names - set(classes)):
-        if known := spelled.get(_spelling(name)):
+        if known := spelled.get(likeness(name)):
             raise InputError(
                 f"The test class {name!r} is spelled almost like the labeled class {known!r}, "
                 "and would count as unknown. Give them the same name, or clearly different ones."
@@ -163,13 +164,10 @@ def _check_classes(classes: Sequence[str]) -> None:
         raise InputError(f"The labeled images have {found}. Label images of at least two classes.")
     spelled: dict[str, str] = {}
     for name in classes:
-        if (other := spelled.setdefault(name.casefold(), name)) != name:
+        if (other := spelled.setdefault(likeness(name), name)) != name:
+            detail = "letter case" if other.casefold() == name.casefold() else "their spelling"
             raise InputError(
-                f"The labels {other!r} and {name!r} differ only in letter case. "
+                f"The labels {other!r} and {name!r} differ only in {detail}, so they may be one "
+                "class or two. "
                 "Give them the same name, or clearly different ones."
             )
-
-
-def _spelling(name: str) -> str:
-    """Without what a spreadsheet or a file system may change: case, and leading zeros."""
-    return (name.lstrip("0") or "0") if name.isdigit() else name.casefold()

@@ -1,19 +1,21 @@
-"""The one CSV reader and writer. Text stays text in a spreadsheet, and comes back unchanged."""
+"""The one table reader and writer. Text stays text in a spreadsheet, and comes back unchanged."""
 
 import csv
 import io
 import itertools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 
-from jaxossl.errors import InputError
+from jaxossl.errors import InputError, some
 from jaxossl.paths import replacing
 
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+Required = Sequence[str | tuple[str, ...]]  # a tuple holds names of which any one will do
 _DELIMITERS = ",;\t|"
 _ROWS_ABOVE_HEADER = 50
 # Leading apostrophes count too, so that the escape can be undone without doubt.
@@ -21,25 +23,35 @@ _FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 
 
-def read_table(path: str | Path, required: Sequence[str] = ()) -> dict[str, list[str]]:
+def read_table(path: str | Path, required: Required = ()) -> dict[str, list[str]]:
     """Each column's cells as text, under its header in lower case. Empty rows are dropped.
 
-    The header is the first row that names all the `required` columns; if none are required,
-    it is the first row.
+    `path` is a CSV or a workbook. The header is the first row that names all the `required`
+    columns; if none are required, it is the first row.
     """
+    if Path(path).suffix.lower() in WORKBOOKS:
+        return _read_workbook(Path(path), required)
+    return parse_table(read_text(path), required, path)
+
+
+def read_text(path: str | Path) -> str:
     try:
-        text = Path(path).read_bytes().decode("utf-8-sig")
+        return Path(path).read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it again as CSV UTF-8.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    return parse_table(text, required, path)
 
 
-def parse_table(text: str, required: Sequence[str], path: str | Path) -> dict[str, list[str]]:
-    """`read_table`, for the text of the file `path`."""
+def column_key(name: str) -> str:
+    """One form for `File Name`, `file_name` and R's `file.name`."""
+    return re.sub(r"[\s_.-]", "", name).lower()
+
+
+def parse_table(text: str, required: Required, path: str | Path) -> dict[str, list[str]]:
+    """`read_table`, for the text of the CSV `path`."""
     try:
-        delimiter, header_row, names = _find_header(text, required, path)
+        delimiter, header_row, names = _find_delimiter(text, required, path)
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
         rows = []
         for row in itertools.islice(reader, header_row + 1, None):
@@ -48,35 +60,81 @@ def parse_table(text: str, required: Sequence[str], path: str | Path) -> dict[st
                     f"Line {reader.line_num} of {path} has more cells than the header. "
                     f"Put double quotes round any cell that holds {delimiter!r}."
                 )
-            if "".join(row).strip():
-                rows.append(row + [""] * (len(names) - len(row)))
+            rows.append(row)
     except csv.Error as error:
         raise InputError(f"Cannot read {path}: {error}. Look for an unclosed quote.") from error
-    return {name: [_unescape(row[at]) for row in rows] for at, name in enumerate(names) if name}
+    return _columns(names, rows, required, path)
 
 
-def _find_header(
-    text: str, required: Sequence[str], path: str | Path
-) -> tuple[str, int, list[str]]:
+def _find_delimiter(text: str, required: Required, path: str | Path) -> tuple[str, int, list[str]]:
     """The delimiter that splits the header into most names, the header's row, and those names."""
     found = []
     for delimiter in _DELIMITERS:
         reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-        for number, row in enumerate(itertools.islice(reader, _ROWS_ABOVE_HEADER)):
-            names = [_unescape(cell).strip().lower() for cell in row]
-            if any(names) and set(required) <= set(names):
-                found.append((delimiter, number, names))
-                break
+        if header := _find_header(reader, required):
+            found.append((delimiter, *header))
     if not found:
+        raise _no_header(path, required, text.lstrip())
+    return max(found, key=lambda header: len(header[2]))
+
+
+def _read_workbook(path: Path, required: Required) -> dict[str, list[str]]:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        book = CalamineWorkbook.from_path(str(path))
+        cells = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
+    except (CalamineError, OSError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Save it again, as .xlsx or CSV.") from error
+    sheets = {name: [list(map(_as_typed, row)) for row in rows] for name, rows in cells.items()}
+    headers = {name: at for name, rows in sheets.items() if (at := _find_header(rows, required))}
+    if not headers:
+        first = next((rows[0] for rows in sheets.values() if rows), [])
+        raise _no_header(path, required, ",".join(first))
+    if len(headers) > 1:
         raise InputError(
-            f"{path} has no header row with the columns needed; it starts with "
-            f"{text.lstrip()[:40]!r}. "
-            f"Make its first line: {','.join(required) or 'the names of the columns'}"
+            f"{path} has such a table on each of the sheets {some(map(repr, headers))}. "
+            "Save the right sheet as a file of its own."
         )
-    delimiter, number, names = max(found, key=lambda header: len(header[2]))
-    if twice := [name for name in required if names.count(name) > 1]:
+    [(sheet, (header_row, names))] = headers.items()
+    return _columns(names, sheets[sheet][header_row + 1 :], required, path)
+
+
+def _as_typed(cell: Any) -> str:
+    """A workbook holds every number as a float."""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def _find_header(rows: Iterable[list[str]], required: Required) -> tuple[int, list[str]] | None:
+    """The header's row, and its names."""
+    for number, row in enumerate(itertools.islice(rows, _ROWS_ABOVE_HEADER)):
+        names = [_unescape(cell).strip().lower() for cell in row]
+        keys = set(map(column_key, names))
+        if any(names) and all(keys.intersection(choices) for choices in _choices(required)):
+            return number, names
+    return None
+
+
+def _choices(required: Required) -> list[tuple[str, ...]]:
+    return [(column_key(names),) if isinstance(names, str) else names for names in required]
+
+
+def _no_header(path: str | Path, required: Required, start: str) -> InputError:
+    line = ",".join(names if isinstance(names, str) else names[0] for names in required)
+    return InputError(
+        f"{path} has no header row with the columns needed; it starts with {start[:40]!r}. "
+        f"Make its first line: {line or 'the names of the columns'}"
+    )
+
+
+def _columns(
+    names: list[str], rows: list[list[str]], required: Required, path: str | Path
+) -> dict[str, list[str]]:
+    wanted = set(itertools.chain(*_choices(required)))
+    if twice := [name for name in names if column_key(name) in wanted and names.count(name) > 1]:
         raise InputError(f"{path} has two columns named {twice[0]!r}. Rename or remove one.")
-    return delimiter, number, names
+    rows = [row + [""] * (len(names) - len(row)) for row in rows if "".join(row).strip()]
+    return {name: [_unescape(row[at]) for row in rows] for at, name in enumerate(names) if name}
 
 
 def write_table(

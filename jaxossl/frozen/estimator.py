@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import check_classification_targets
 
+from jaxossl.data.labels import label_text, missing_marks
 from jaxossl.errors import InputError
 from jaxossl.frozen.recipe import fit_frozen
 from jaxossl.frozen.settings import FrozenSettings
@@ -65,14 +66,17 @@ class SieveClassifier(ClassifierMixin, BaseEstimator):
 
         Args:
             X: Embeddings, of shape (rows, width).
-            y: Each row's class, as a number or a name, and -1 where it has none.
+            y: Each row's class, as a number or a name, and -1, None or NaN where it has none.
         """
         settings = FrozenSettings(
             keep=self.keep, anchors=self.anchors, folds=self.folds, regression_c=self.regression_c
         )
-        features, targets = _validate(self, X, y, dtype=np.float32)
+        marked = _with_minus_one(y)
+        features, targets = _validate(self, X, marked, dtype=np.float32)
         unlabeled = _is_unlabeled(targets)
-        if set(targets.tolist()) == {-1, 1}:  # as one class and a pool, nothing could be learned
+        if (
+            set(targets.tolist()) == {-1, 1} and marked is y
+        ):  # as one class and a pool, nothing could be learned
             warnings.warn(
                 "y holds only -1 and 1, so they are taken as two classes. If -1 means unlabeled, "
                 "label rows of a second class.",
@@ -118,7 +122,7 @@ class SieveClassifier(ClassifierMixin, BaseEstimator):
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The accuracy on the labeled rows, so that cross-validation can take the `y` of `fit`."""
-        predicted, targets = self.predict(X), sklearn.utils.column_or_1d(y)
+        predicted, targets = self.predict(X), sklearn.utils.column_or_1d(_with_minus_one(y))
         sklearn.utils.check_consistent_length(predicted, targets, sample_weight)
         labeled = ~_is_unlabeled(targets) | _is_unlabeled(self.classes_).any()
         if not labeled.any():
@@ -136,6 +140,19 @@ class SieveClassifier(ClassifierMixin, BaseEstimator):
         if isinstance(self.random_state, numbers.Integral):
             return int(self.random_state)
         return int(generator.randint(2**31 - 1))
+
+
+def _with_minus_one(y: ArrayLike) -> ArrayLike:
+    """With -1 for each other mark of a missing label, which scikit-learn would refuse or learn."""
+    array = np.asarray(y)
+    if not array.ndim or array.dtype.kind not in "OUf":
+        return y
+    cells = array.ravel().tolist()
+    texts = [label_text(cell) for cell in cells]
+    if not (marks := missing_marks(set(texts)) - {"-1"}):
+        return y
+    marked = [-1 if text in marks else cell for cell, text in zip(cells, texts, strict=True)]
+    return np.reshape(marked, array.shape)
 
 
 def _is_unlabeled(targets: np.ndarray) -> np.ndarray:
