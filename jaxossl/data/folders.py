@@ -37,7 +37,7 @@ def open_folder(folder: Path, labeled: bool, classes: Collection[str] = ()) -> S
         return Source.of(FileStore(paths))
 
     prefix = len(str(folder).rstrip(os.sep)) + 1
-    above = [path[prefix:].split(os.sep)[:-1] for path in paths]
+    above = [path[prefix:].split(os.sep)[:-1] for path in paths]  # noqa: PTH206 (Path is slow)
     listed = _listed_labels(tables, paths, classes)
     _refuse_splits(folder, above, classes, by_layout=not listed)
     tops = {name: folder_label(name, classes) for name in {parts[0] for parts in above if parts}}
@@ -97,7 +97,8 @@ def _listed_labels(
     if not tables:
         return {}
     by_place = {os.path.normpath(path): path for path in paths}
-    unlisted, cells = {}, {}
+    unlisted: dict[str, str] = {}
+    cells = {}
     for table in tables:
         columns = read_columns(table, labeled=False)
         if "file_name" not in columns or not named(columns, LABEL_NAMES):

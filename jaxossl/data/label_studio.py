@@ -1,4 +1,4 @@
-"""Label Studio's exports: JSON, JSON-MIN, CSV and TSV. The last three have a row for each answer."""
+"""Label Studio's exports: JSON, JSON-MIN, CSV and TSV. All but JSON have a row an answer."""
 
 import logging
 from collections import Counter, defaultdict

@@ -1,5 +1,6 @@
 """Class names: from whatever the user stored them as, and in the order a person expects."""
 
+import functools
 import logging
 import re
 import unicodedata
@@ -24,6 +25,7 @@ _FLOAT = re.compile(r"[+-]?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30}|,0{1,2})?([eE][+-]
 _NUMBER = re.compile(r"[+-]?[0-9]{1,30}([.,][0-9]{1,30})?")
 
 
+@functools.lru_cache(maxsize=1 << 16)
 def clean_name(name: str) -> str:
     """One form for names that look alike: macOS stores accents apart, and spaces vary."""
     return " ".join(unicodedata.normalize("NFC", re.sub("[\u200b\ufeff]", "", name)).split())
@@ -56,14 +58,17 @@ def label_names(
     """One class name for each of `count` images, and "" where the label is missing.
 
     Args:
-        class_names: What the labels stand for, if they are numbers.
+        class_names: What the labels stand for if they are numbers, and else more `classes`.
         classes: Names that are known to be classes, even if they look like a missing label.
     """
     texts = _texts(values, count, where)
+    are_ids = class_names is not None and np.asarray(values).dtype.kind in "iuf"
+    if class_names is not None and not are_ids:
+        classes = {*classes, *names_of_classes(class_names)}
     found = {text: text if text in classes else number_form(text) for text in set(texts)}
     distinct = set(found.values())
     meaning = dict.fromkeys(missing_marks(distinct, classes), "")
-    if class_names is not None and np.asarray(values).dtype.kind in "iuf":
+    if are_ids:
         meaning |= {str(id): name for id, name in enumerate(names_of_classes(class_names))}
         if stray := distinct - set(meaning):
             raise InputError(
@@ -126,7 +131,7 @@ def one_spelling(labels: np.ndarray, classes: Collection[str] = ()) -> np.ndarra
 
 
 def likeness(name: str) -> str:
-    """Equal for names that may or may not be one class, such as 01 and 1, or Sea_lion and sea lion."""
+    """Equal for names that may or may not be one class: 01 and 1, or Sea_lion and sea lion."""
     name = unicodedata.normalize("NFKC", name).casefold()
     if _NUMBER.fullmatch(name):
         return str(Decimal(name.replace(",", ".")).as_integer_ratio())

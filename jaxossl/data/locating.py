@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from jaxossl.data.walking import image_files, subfolders
 from jaxossl.errors import InputError
 
-_UPLOAD = re.compile(r"/(?:data|storage-data/uploaded)/?.*upload/[0-9]+/([0-9a-f]{8}-)?([^/]+)$")
+_UPLOAD = re.compile(r"(?:/data/|filepath=)upload/[0-9]+/([0-9a-f]{8}-)?([^/]+)$")
 _ADDRESS = re.compile(r"(https?|s3|gs|azure-blob|file)://|/data/local-files/")
 
 
@@ -76,16 +76,14 @@ class Locator:
         return below or [file for file in tails if file][:1]
 
     def _named(self, name: str) -> list[str]:
-        key = _as_uploaded(name)
-        return self._known_by_name.get(key) or self._nearby_by_name.get(key, [])
+        return self._by_name.get(_as_uploaded(name), [])
 
     @functools.cached_property
-    def _known_by_name(self) -> dict[str, list[str]]:
-        return _by_name(self.known)
-
-    @functools.cached_property
-    def _nearby_by_name(self) -> dict[str, list[str]]:
-        return _by_name(image_files(str(self.folder.absolute()))[0])
+    def _by_name(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for file in filter(None, (*self.known, *image_files(str(self.folder.absolute()))[0])):
+            found[_as_uploaded(file.rpartition(os.sep)[2])].append(file)
+        return found
 
 
 def _path_of(address: str) -> str:
@@ -96,13 +94,6 @@ def _path_of(address: str) -> str:
         return unquote(urlsplit(path).path)
     except ValueError:
         return ""
-
-
-def _by_name(files: Iterable[str]) -> dict[str, list[str]]:
-    found = defaultdict(list)
-    for file in files:
-        found[_as_uploaded(file.rpartition(os.sep)[2])].append(file)
-    return found
 
 
 def _as_uploaded(name: str) -> str:

@@ -124,7 +124,7 @@ def _open_frame(frame: Any, request: _Request) -> Source:
         raise InputError(f"{where} has two columns of one name. Rename or remove one.")
     label_columns = label_tables.named(names, label_tables.LABEL_NAMES)
     path_columns = label_tables.named(names, label_tables.PATH_NAMES)
-    columns = {name: list(frame[name]) for name in (*path_columns, *label_columns)}
+    columns = {name: list(frame[name]) for name in (names if path_columns else label_columns)}
     if path_columns:
         cells = columns[path_columns[0]]
         if all(isinstance(cell, str | os.PathLike | int | float) for cell in cells):
@@ -133,7 +133,8 @@ def _open_frame(frame: Any, request: _Request) -> Source:
     else:
         rest = [name for name in names if name not in label_columns]
         values = frame[rest].to_numpy()
-        if values.dtype.kind in "biuf":
+        # Among floats, a column of whole numbers may be an id, which would swamp the embedding.
+        if values.dtype.kind in "biuf" and len({kind.kind for kind in frame[rest].dtypes}) == 1:
             source = Source.of(array_store(values.astype(np.float32)))
         elif len(rest) == 1:
             source = _one_each(values.ravel().tolist())

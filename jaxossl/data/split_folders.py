@@ -8,7 +8,7 @@ _KINDS = {
     "train": "train|training|trainval|trn|entrainement|entraînement|entrenamiento|treino|训练集?",
     "validation": "val|valid|validate|validation|dev|validacion|validación|validierung|验证集?",
     "test": "test|testing|tst|eval|evaluation|holdout|heldout|prueba|teste|测试集?",
-    "fold": "fold|split",
+    "fold": "(fold|split)(?= ?[0-9])",
 }
 _FILLER = "sets?|data|dataset|images?|imgs?|dir|folder|files|split"
 _WORDS = {

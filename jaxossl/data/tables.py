@@ -81,15 +81,18 @@ def _find_delimiter(text: str, required: Required, path: str | Path) -> tuple[st
 def _read_workbook(path: Path, required: Required) -> dict[str, list[str]]:
     from python_calamine import CalamineError, CalamineWorkbook
 
+    merges = path.suffix.lower() != ".ods"  # which the reader does not give for that format
     try:
-        book = CalamineWorkbook.from_path(str(path))
-        cells = {name: book.get_sheet_by_name(name).to_python() for name in book.sheet_names}
+        with CalamineWorkbook.from_path(str(path)) as book:
+            sheets = {
+                name: _rows_of(book.get_sheet_by_name(name, load_merged_cells=merges), merges)
+                for name in book.sheet_names
+            }
     except (CalamineError, OSError) as error:
         raise InputError(f"Cannot read {path}: {error}. Save it again, as .xlsx or CSV.") from error
-    sheets = {name: [list(map(_as_typed, row)) for row in rows] for name, rows in cells.items()}
     headers = {name: at for name, rows in sheets.items() if (at := _find_header(rows, required))}
     if not headers:
-        first = next((rows[0] for rows in sheets.values() if rows), [])
+        first = next((row for rows in sheets.values() for row in rows if any(row)), [])
         raise _no_header(path, required, ",".join(first))
     if len(headers) > 1:
         raise InputError(
@@ -100,19 +103,31 @@ def _read_workbook(path: Path, required: Required) -> dict[str, list[str]]:
     return _columns(names, sheets[sheet][header_row + 1 :], required, path)
 
 
+def _rows_of(sheet: Any, merges: bool) -> list[list[str]]:
+    """A cell that is merged downwards, as one label for several images, counts in each row."""
+    rows = [list(map(_as_typed, row)) for row in sheet.to_python(skip_empty_area=False)]
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges if merges else ():
+        for row in rows[top + 1 : bottom + 1]:
+            row[column : column + 1] = rows[top][column : column + 1]
+    return rows
+
+
 def _as_typed(cell: Any) -> str:
     """A workbook holds every number as a float."""
     return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
 
 
 def _find_header(rows: Iterable[list[str]], required: Required) -> tuple[int, list[str]] | None:
-    """The header's row, and its names."""
+    """The header's row, and its names. A lone cell, such as "Images", may be a title above it."""
+    lone = None
     for number, row in enumerate(itertools.islice(rows, _ROWS_ABOVE_HEADER)):
         names = [_unescape(cell).strip().lower() for cell in row]
-        keys = set(map(column_key, names))
-        if any(names) and all(keys.intersection(choices) for choices in _choices(required)):
-            return number, names
-    return None
+        keys = set(map(column_key, names)) - {""}
+        if keys and all(keys.intersection(choices) for choices in _choices(required)):
+            if len(keys) > 1 or not required:
+                return number, names
+            lone = number, names
+    return lone
 
 
 def _choices(required: Required) -> list[tuple[str, ...]]:
@@ -130,7 +145,8 @@ def _no_header(path: str | Path, required: Required, start: str) -> InputError:
 def _columns(
     names: list[str], rows: list[list[str]], required: Required, path: str | Path
 ) -> dict[str, list[str]]:
-    wanted = set(itertools.chain(*_choices(required)))
+    keys = set(map(column_key, names))
+    wanted = {next(key for key in choices if key in keys) for choices in _choices(required)}
     if twice := [name for name in names if column_key(name) in wanted and names.count(name) > 1]:
         raise InputError(f"{path} has two columns named {twice[0]!r}. Rename or remove one.")
     rows = [row + [""] * (len(names) - len(row)) for row in rows if "".join(row).strip()]

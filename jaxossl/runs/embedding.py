@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxossl import hosts, process, runtime
 from jaxossl.data import ImageSet, Source, open_source
+from jaxossl.data.labels import natural_order
 from jaxossl.errors import InputError
 from jaxossl.frozen.embedding import embed_source
 from jaxossl.models.backbones import is_pretrained
@@ -53,6 +54,8 @@ def write_embeddings(
     }
     if embedded.labels is not None:
         arrays["labels"] = embedded.labels
+        # These keep a class such as NA from being read back as a missing label.
+        arrays["class_names"] = np.array(natural_order(set(embedded.labels.tolist()) - {""}), str)
     if embedded.skipped:
         log.warning(
             f"Skipping {embedded.first_skipped()}. Later rows move up: in {out.name}, the array "

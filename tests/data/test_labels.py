@@ -4,6 +4,7 @@ import io
 import json
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from PIL import Image
@@ -151,6 +152,7 @@ def test_splits_are_never_classes(save, folders):
     [
         "train car",
         "valid invalid",
+        "fold split",
         "test control",
         "freight_train toy_train test_tube",
         "train/steam train/diesel car/van car/taxi",
@@ -319,6 +321,25 @@ def test_a_frame_of_numbers_holds_embeddings_and_its_label_is_no_feature():
     frame = pd.DataFrame(np.eye(3)).assign(label=[5, 6, None])
     assert labels_of(frame) == ["5", "6", ""]
     np.testing.assert_array_equal(open_source(frame, labeled=False).load(None).images, np.eye(3))
+    with pytest.raises(InputError, match="keep only the columns of floats"):
+        labels_of(frame.assign(id=[7, 8, 9]))
+
+
+def test_a_title_is_no_header_and_a_merged_label_counts_for_each_row(save):
+    book = openpyxl.Workbook()
+    files = [[None, save(f"{at}.png", at).name, "cat"] for at in range(3)]
+    for row in ([], ["Images"], [None, "File", "Class"], *files):
+        book.active.append(row)
+    book.active.merge_cells("C4:C6")
+    book.save("labels.xlsx")
+    assert (labels_of("labels.xlsx"), values("labels.xlsx")) == (["cat"] * 3, [0, 1, 2])
+
+
+def test_class_names_beside_text_labels_are_classes():
+    np.savez(
+        "x.npz", embeddings=np.eye(3), labels=["NA", "None", "nan"], class_names=["NA", "None"]
+    )
+    assert labels_of("x.npz") == ["NA", "None", ""]
 
 
 @pytest.mark.parametrize("labels", [["cat", "dog"], [0, 1], pd.Series(["cat", "dog"])])
