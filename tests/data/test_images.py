@@ -119,7 +119,7 @@ def test_a_huge_image_is_refused_from_its_header(save, side):
         (np.full((2, 8), np.inf), "NaN or infinity"),
         (np.zeros((2, 3, 8, 8)), "channels last"),
         (np.zeros(5), r"shape \(5,\)"),
-        (np.array(["a.png"]), "uint8 or float"),
+        (np.array([["a", "b"]]), "uint8 or float"),
     ],
 )
 def test_an_array_with_no_clear_meaning_is_refused(array, message):
