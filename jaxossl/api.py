@@ -56,9 +56,9 @@ def load(run: str | Path) -> TrainedModel:
 
 
 def predict(
-    run: str | Path | Predictor, images: Any, *, together: bool = False
+    run: str | Path | Predictor, images: Any, *, keep: float | None = None, together: bool = False
 ) -> dict[str, np.ndarray]:
-    """The columns path, label, confidence, unknown_score and is_unknown, one row an image.
+    """The columns path, label, confidence, unknown_score, is_unknown and p_correct, by image.
 
     An image that cannot be read keeps its row, with an empty label.
 
@@ -66,10 +66,11 @@ def predict(
         run: A run folder, or a model.
         images: A path as on the command line, an array, bytes, a file object, or a list or Series
             of these.
+        keep: The share of known images that `is_unknown` should keep; by default 0.95.
         together: Every host of the job makes the same call, and they share the work.
     """
     model = run if isinstance(run, Predictor) else load_predictor(Path(run).expanduser())
-    return model.predict(images, together=together)
+    return model.predict(images, keep=keep, together=together)
 
 
 def embed(

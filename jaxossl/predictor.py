@@ -3,8 +3,8 @@
 import itertools
 import logging
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxossl import hosts, runtime
+from jaxossl.calibration.blank import BlankFilter
 from jaxossl.calibration.cutoff import Cutoff
+from jaxossl.calibration.tables import Calibration, check_keep
 from jaxossl.data import ImageFormat, ImageSet, Source, open_source, open_test
 from jaxossl.data.source import kind_of
 from jaxossl.errors import InputError
@@ -38,6 +40,9 @@ class Predictor:
         input_shape: Of one input: (size, size, channels), or (width,) for embeddings.
         format: How files and arrays are brought to that shape; None for embeddings.
         mirror: Whether `predict` averages the outputs for an image and its horizontal flip.
+        calibration: Gives other cutoffs and `p_correct`. None in models of 0.2.0, and in those
+            imported without labeled images.
+        blank_filter: Flags blank and noise images, whatever their score.
     """
 
     model: Model
@@ -47,6 +52,8 @@ class Predictor:
     format: ImageFormat | None
     mirror: bool
     cutoff: Cutoff
+    calibration: Calibration | None = None
+    blank_filter: BlankFilter | None = None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(classes={self.classes}, input_shape={self.input_shape})"
@@ -59,19 +66,37 @@ class Predictor:
         """Like `logits`, for the vector that the heads read."""
         return self._output("features", images)
 
-    def predict(self, images: Any, *, together: bool = False) -> dict[str, np.ndarray]:
-        """The columns path, label, confidence, unknown_score and is_unknown, one row an image.
+    def keeping(self, keep: float | None) -> Self:
+        """The same model, with the cutoff that aims to keep the share `keep` of known images.
 
-        An image that cannot be read keeps its row, with a warning: its label is empty, its numbers
-        are NaN, and `is_unknown` is true.
+        Nothing is fitted again. None leaves the cutoff as it is.
+        """
+        if keep is None:
+            return self
+        check_keep(keep)
+        if self.calibration is None:
+            raise InputError(
+                "This model has one cutoff only, so keep cannot move it. Train it again with this "
+                "version of jaxossl, or import it with --labeled IMAGES."
+            )
+        return replace(self, cutoff=self.calibration.cutoff(keep))
+
+    def predict(
+        self, images: Any, *, keep: float | None = None, together: bool = False
+    ) -> dict[str, np.ndarray]:
+        """The columns path, label, confidence, unknown_score, is_unknown and p_correct.
+
+        There is one row for each image. One that cannot be read keeps its row, with a warning: its
+        label is empty, its numbers are NaN, and `is_unknown` is true.
 
         Args:
             images: A path as on the command line, an array, or a list of these.
+            keep: The share of known images that `is_unknown` should keep; by default 0.95.
             together: Every host of the job makes the same call, and they share the work.
                 Otherwise this host's devices do it all.
         """
         source = open_source(images, labeled=False)
-        scored = self._score_source(source, together)
+        scored = self.keeping(keep)._score_source(source, together)
         columns = {name: scored.for_every_input(cells) for name, cells in scored.columns().items()}
         return columns | {"path": np.array(source.paths, str)}
 
@@ -84,19 +109,21 @@ class Predictor:
         scored = self._score_source(open_source(images, labeled=False), together=False)
         return scored.for_every_input(scored.probabilities)
 
-    def evaluate(self, test: Any, *, together: bool = False) -> dict[str, Any]:
+    def evaluate(
+        self, test: Any, *, keep: float | None = None, together: bool = False
+    ) -> dict[str, Any]:
         """Measure the model on labeled images. Classes that it was not trained on are unknown.
 
         Args:
             test: A path as on the command line, or `(images, labels)` arrays.
-            together: As in `predict`.
+            keep, together: As in `predict`.
 
         Returns:
             `accuracy`, `auroc`, `fpr95` and the other measures under `test` in metrics.json.
             What cannot be computed is None. `notes` tells of test images that were trained on.
         """
         source = open_test(test, self.classes)
-        scored = self._score_source(source, together)
+        scored = self.keeping(keep)._score_source(source, together)
         notes = self._notes_on_test(source, _not_empty(scored.images))
         for note in notes:
             log.warning(note)
@@ -149,14 +176,20 @@ class Predictor:
         runtime.warn_of_old_gpu()
         # An empty set is scored as one blank image, cut off again, to get the arrays' shapes.
         pixels = images.images if len(images) else np.zeros((1, *self.input_shape), np.float32)
-        arguments = pixels.__getitem__, np.arange(len(pixels)), self.model, self.detector
+        parts = self.model, self.detector, self.blank_filter
+        arguments = pixels.__getitem__, np.arange(len(pixels)), *parts
         passes = passes_of(self.detector)
         arrays = map_batches(_infer_batch, *arguments, passes=passes, mesh=mesh, mirror=self.mirror)
         return {name: array[: len(images)] for name, array in arrays.items()}
 
     def _scored(self, images: ImageSet, arrays: dict[str, np.ndarray]) -> Scored:
-        threshold = self.cutoff.threshold
-        return Scored(images=images, classes=self.classes, threshold=threshold, **arrays)
+        return Scored(
+            images=images,
+            classes=self.classes,
+            threshold=self.cutoff.threshold,
+            calibration=self.calibration,
+            **arrays,
+        )
 
     def _output(self, name: str, images: Any) -> Array:
         images = jnp.asarray(images)
@@ -183,17 +216,25 @@ def _warn_of_damage(images: ImageSet) -> ImageSet:
     return images
 
 
-def infer(model: Model, detector: Detector, images: Array, mirror: bool) -> Outputs:
-    """The logits, features and unknown score of a batch, in full float32 on any device."""
+def infer(
+    model: Model, detector: Detector, blank_filter: BlankFilter | None, images: Array, mirror: bool
+) -> Outputs:
+    """What a `Scored` holds of a batch, in full float32 on any device."""
     with jax.default_matmul_precision("highest"):
         outputs = model.averaged(images, mirror)
         score = detector(model, images, outputs)
-    return {"logits": outputs["logits"], "features": outputs["features"], "unknown_score": score}
+    return {
+        "logits": outputs["logits"],
+        "features": outputs["features"],
+        "unknown_score": score,
+        "is_blank": blank_filter(images) if blank_filter else jnp.zeros(score.shape, bool),
+    }
 
 
-def _infer_batch(images: Array, _: Array, model: Model, detector: Detector, mirror: bool) -> Any:
+def _infer_batch(images: Array, _: Array, *parts: Any, mirror: bool) -> Any:
     """`infer` as `map_batches` calls it, with the number of the batch."""
-    return infer(model, detector, images, mirror)
+    model, detector, blank_filter = parts
+    return infer(model, detector, blank_filter, images, mirror)
 
 
 @jax.jit

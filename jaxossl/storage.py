@@ -17,8 +17,10 @@ from jaxossl.paths import replacing
 _CLASSES: dict[str, type] = {}
 # A class registers when its module is imported, and loading imports only those that it needs.
 MODULES = {
+    "calibration.blank": ("BlankFilter",),
     "calibration.cutoff": ("Cutoff",),
     "calibration.share": ("Share",),
+    "calibration.tables": ("Calibration",),
     "data.images": ("ImageFormat",),
     "frozen.detector": ("Space", "Signs", "FrozenDetector"),
     "methods.csi.detector": ("ShiftedContrast",),

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 X = TypeVar("X", bound=Any)  # a NumPy or a JAX array, and then the same kind
@@ -18,3 +19,15 @@ def cosines(
     queries: Float[ArrayLike, "queries width"], others: Float[ArrayLike, "others width"]
 ) -> Float[Array, "queries others"]:
     return jnp.matmul(unit(jnp.asarray(queries)), unit(jnp.asarray(others)).T, precision="highest")
+
+
+def nearest(queries: np.ndarray, points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """For unit vectors: 1 − cosine to each query's nearest points, in order, and their rows."""
+    count, gaps, rows = min(count, len(points)), [], []
+    for batch in np.array_split(queries, len(queries) // 512 + 1):
+        among = 1 - batch @ points.T
+        closest = np.argpartition(among, count - 1, axis=1)[:, :count]
+        order = np.take_along_axis(among, closest, 1).argsort(axis=1)
+        rows.append(np.take_along_axis(closest, order, 1))
+        gaps.append(np.take_along_axis(among, rows[-1], 1))
+    return np.concatenate(gaps), np.concatenate(rows)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from jaxossl.cli.options import IMAGES, Data, Json, Overwrite, Run
+from jaxossl.cli.options import IMAGES, Data, Json, Keep, Overwrite, Run
 from jaxossl.errors import InputError, RunError
 
 AGAIN = "As given to train; for a split's .npz, where the run cannot find its images."
@@ -20,6 +20,7 @@ def export(
     out: Annotated[
         Path, Option(help="A .zip (jax), .safetensors or .pth (torch), .json or .npz (split).")
     ],
+    keep: Keep = None,
     overwrite: Overwrite = False,
     data: Data = None,
     labeled: Annotated[list[str] | None, Option(help=AGAIN)] = None,
@@ -30,7 +31,7 @@ def export(
     from jaxossl.exchange.export import export
 
     sources = {"labeled": labeled or None, "unlabeled": unlabeled or None, "test": test}
-    export(run, format, out, overwrite, data=data, **sources)
+    export(run, format, out, overwrite, keep, data=data, **sources)
     print(f"Wrote {out}.")
 
 

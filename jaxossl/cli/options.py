@@ -18,3 +18,6 @@ Data = Annotated[Path | None, Option(help="An .npz or folder in place of the pro
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any other setting. Repeatable.")
 ]
+Keep = Annotated[
+    float | None, Option(help="The share of known images to keep, such as 0.99; by default 0.95.")
+]

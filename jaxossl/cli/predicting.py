@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from jaxossl.cli.options import IMAGES, Images, Json, Overwrite, Run, TableOut
+from jaxossl.cli.options import IMAGES, Images, Json, Keep, Overwrite, Run, TableOut
 from jaxossl.errors import InputError
 from jaxossl.review.stored import POOL, SKIPPED
 
@@ -16,12 +16,14 @@ if TYPE_CHECKING:
     from jaxossl.predictor import Predictor
 
 
-def predict(run: Run, images: Images, out: TableOut = None, overwrite: Overwrite = False) -> None:
+def predict(
+    run: Run, images: Images, out: TableOut = None, keep: Keep = None, overwrite: Overwrite = False
+) -> None:
     """Classify images and flag the unknown ones. A damaged image gets an empty label."""
     from jaxossl import runtime
 
     model = _join(run, lambda: _check_table_target(out, overwrite, "predict", run, images))
-    columns = model.predict(images, together=True)
+    columns = model.predict(images, keep=keep, together=True)
     if not any(columns["label"]):
         raise InputError(f"There is no readable image to score in {images}. Check the path.")
     if runtime.is_writer():
@@ -31,6 +33,7 @@ def predict(run: Run, images: Images, out: TableOut = None, overwrite: Overwrite
 def evaluate(
     run: Run,
     test: Annotated[str, Option(help=f"Labeled test images: {IMAGES}.")],
+    keep: Keep = None,
     as_json: Json = False,
 ) -> None:
     """Measure a model on labeled images. Classes that it was not trained on are unknown."""
@@ -41,7 +44,7 @@ def evaluate(
 
     predictor = _join(run)
     files = read_files(run.expanduser(), [FINGERPRINTS]) if runtime.is_writer() else {}
-    metrics = with_files(predictor, files).evaluate(test, together=True)
+    metrics = with_files(predictor, files).evaluate(test, keep=keep, together=True)
     if runtime.is_writer():
         content = {"test": metrics, "notes": metrics["notes"]}
         print(json.dumps(content, indent=2) if as_json else evaluation_summary(metrics))

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 
 from jaxossl.calibration.cutoff import Cutoff
 from jaxossl.calibration.share import Share
+from jaxossl.calibration.tables import Calibration
 from jaxossl.data import ImageSet
 
 
@@ -22,6 +23,8 @@ class Scored:
     logits: Float[np.ndarray, "images classes"]
     features: Float[np.ndarray, "images width"]
     unknown_score: Float[np.ndarray, " images"]
+    is_blank: Bool[np.ndarray, " images"] | bool = False
+    calibration: Calibration | None = None
 
     @property
     def label(self) -> np.ndarray:
@@ -41,7 +44,14 @@ class Scored:
 
     @property
     def is_unknown(self) -> Bool[np.ndarray, " images"]:
-        return self.unknown_score > np.float32(self.threshold)
+        return (self.unknown_score > np.float32(self.threshold)) | self.is_blank
+
+    @property
+    def p_correct(self) -> Float[np.ndarray, " images"]:
+        """The chance of a known class and the right label. NaN without a calibration."""
+        if self.calibration is None:
+            return np.full_like(self.unknown_score, np.nan)
+        return self.calibration.p_correct(self.logits, self.unknown_score, self.is_blank)
 
     def columns(self) -> dict[str, np.ndarray]:
         return {
@@ -50,6 +60,7 @@ class Scored:
             "confidence": self.confidence,
             "unknown_score": self.unknown_score,
             "is_unknown": self.is_unknown,
+            "p_correct": self.p_correct,
         }
 
     def for_every_input(self, values: np.ndarray) -> np.ndarray:
@@ -75,6 +86,10 @@ def typed_columns(cells: Mapping[str, list[str]]) -> dict[str, np.ndarray]:
         "confidence": np.array(cells["confidence"], np.float32),
         "unknown_score": np.array(cells["unknown_score"], np.float32),
         "is_unknown": np.array(cells["is_unknown"], str) == "true",
+        # The tables of 0.2.0 lack this column.
+        "p_correct": np.array(
+            [cell or "nan" for cell in cells.get("p_correct", [""] * len(cells["path"]))], np.float32
+        ),
     }
 
 

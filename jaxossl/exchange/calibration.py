@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxossl.calibration.cutoff import FEWEST_HELD_OUT, Cutoff, calibrated_cutoff
+from jaxossl.calibration.blank import BlankFilter
+from jaxossl.calibration.calibrate import Evidence, calibrate
+from jaxossl.calibration.cutoff import FEWEST_HELD_OUT, HELD_OUT, KEEP, Cutoff
 from jaxossl.data import ImageFormat, ImageSet, Source, open_source
 from jaxossl.data.labels import class_numbers, has_class, natural_order
 from jaxossl.errors import InputError, some
@@ -57,7 +59,23 @@ def calibrated(predictor: Predictor, labeled: Source) -> Predictor:
     scored = predictor.score(readable(known, predictor.format))
     accuracy = np.mean(scored.label == scored.images.labels)
     log.info(f"The cutoff is set on {len(known):,} images; accuracy there is {accuracy:.1%}.")
-    return replace(predictor, cutoff=calibrated_cutoff(scored.unknown_score))
+    labels = class_numbers(np.asarray(scored.images.labels), predictor.classes)
+    predictor = replace(predictor, blank_filter=BlankFilter.fit(scored.images.images, labels))
+    return _with_calibration(predictor, scored.unknown_score, scored.logits, labels, HELD_OUT)
+
+
+def _with_calibration(
+    predictor: Predictor, scores: np.ndarray, logits: np.ndarray | None, labels: Any, source: str
+) -> Predictor:
+    evidence = Evidence(
+        held_out=scores,
+        held_out_classes=labels,
+        held_out_logits=logits,
+        pool=np.zeros(0),
+        pool_logits=np.zeros((0, len(predictor.classes))),
+    )
+    calibration = replace(calibrate(evidence).calibration, source=source)
+    return replace(predictor, cutoff=calibration.cutoff(KEEP), calibration=calibration)
 
 
 def with_anchors(teacher: Predictor, labeled: Source) -> Predictor:
@@ -70,9 +88,7 @@ def with_anchors(teacher: Predictor, labeled: Source) -> Predictor:
     labels = class_numbers(np.asarray(images.labels), classes).astype(np.int32)
 
     left_out = rows[:: math.ceil(len(rows) / LEFT_OUT)]
-    cutoff = calibrated_cutoff(
-        np.array([-np.delete(anchors @ anchors[row], row).max() for row in left_out])
-    )
+    scores = np.array([-np.delete(anchors @ anchors[row], row).max() for row in left_out])
     source = "labeled images, each left out in turn"
     if len(rows) < FEWEST_HELD_OUT:
         source = f"{UNCALIBRATED}: only {len(rows)} {source}"
@@ -80,13 +96,14 @@ def with_anchors(teacher: Predictor, labeled: Source) -> Predictor:
     network, variables = teacher.model.network, teacher.model.variables
     heads = (*network.heads, ("logits", NearestAnchors(len(classes), len(rows))))
     constants = {**variables["constants"], "logits": {"anchors": anchors, "labels": labels}}
-    return replace(
+    predictor = replace(
         teacher,
         model=Model(network.clone(heads=heads), {**variables, "constants": constants}),
         detector=FarFromAnchors(),
         classes=tuple(classes),
-        cutoff=replace(cutoff, source=source),
+        blank_filter=BlankFilter.fit(images.images, labels),
     )
+    return _with_calibration(predictor, scores, None, labels[left_out], source)
 
 
 def _project(images: Any, number: Any, model: Model) -> Any:

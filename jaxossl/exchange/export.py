@@ -15,12 +15,19 @@ MODEL_FORMATS = {"jax": export_jax, "torch": export_torch}
 
 
 def export(
-    run: str | Path, format: str, out: str | Path, overwrite: bool = False, **sources: Any
+    run: str | Path,
+    format: str,
+    out: str | Path,
+    overwrite: bool = False,
+    keep: float | None = None,
+    **sources: Any,
 ) -> None:
     """Write the model or the split of `run` to the file `out`. `sources` are `export_split`'s."""
     run, out, format = Path(run), Path(out), format.lower()
     if format not in (*MODEL_FORMATS, "split"):
         raise unknown_name("format", format, (*MODEL_FORMATS, "split"))
+    if keep is not None and format != "jax":
+        raise InputError(f"--format {format} holds no cutoff. Leave out --keep.")
     read_record(run)
     given = [x for value in sources.values() for x in (value if type(value) is list else [value])]
     inputs = [Path(x) for x in given if isinstance(x, str | Path)]
@@ -37,7 +44,7 @@ def export(
         if format == "split":
             export_split(run, partial, **sources)
         else:
-            MODEL_FORMATS[format](load_predictor(run), partial)
+            MODEL_FORMATS[format](load_predictor(run).keeping(keep), partial)
 
 
 def _check_target(out: Path, overwrite: bool, inputs: list[Path]) -> None:

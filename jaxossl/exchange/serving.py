@@ -34,11 +34,16 @@ def export_jax(predictor: Predictor, path: Path) -> None:
     model, detector = jax.tree.map(jnp.asarray, (predictor.model, predictor.detector))
 
     def serve(inputs: Array) -> dict[str, Array]:
-        found = infer(model, detector, to_float(inputs), predictor.mirror)
+        found = infer(model, detector, predictor.blank_filter, to_float(inputs), predictor.mirror)
+        logits, scores, is_blank = found["logits"], found["unknown_score"], found.pop("is_blank")
+        p_correct = jnp.full_like(scores, jnp.nan)
+        if predictor.calibration is not None:
+            p_correct = predictor.calibration.p_correct(logits, scores, is_blank)
         return found | {
-            "label": found["logits"].argmax(axis=-1).astype(jnp.int32),
-            "confidence": max_softmax(found["logits"]),
-            "is_unknown": found["unknown_score"] > jnp.float32(predictor.cutoff.threshold),
+            "label": logits.argmax(axis=-1).astype(jnp.int32),
+            "confidence": max_softmax(logits),
+            "is_unknown": (scores > jnp.float32(predictor.cutoff.threshold)) | is_blank,
+            "p_correct": p_correct,
         }
 
     dtype = jnp.float32 if predictor.format is None else jnp.uint8

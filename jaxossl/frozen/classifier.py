@@ -4,17 +4,24 @@ import warnings
 
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 import scipy.special
 from jaxtyping import Float, Int
 
 from jaxossl.frozen.geometry import Features
 
 LABEL_WEIGHT = 3.0  # a labeled image counts as this many pool images that are surely known
+ROUNDS, SMOOTHING, RIDGE = 4, 0.7, 0.7
 Affine = tuple[Float[np.ndarray, "width classes"], Float[np.ndarray, " classes"]]
 
 
-def regress(labeled: Features, labels: Int[np.ndarray, " images"], c: float) -> Affine:
-    """Multinomial logistic regression, on features rescaled so that one `c` suits any model."""
+def regress(
+    labeled: Features, labels: Int[np.ndarray, " images"], c: float | Float[np.ndarray, " images"]
+) -> Affine:
+    """Multinomial logistic regression, on features rescaled so that one `c` suits any model.
+
+    With a `c` for each image, the images are weighted by it.
+    """
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
@@ -37,8 +44,10 @@ def regress(labeled: Features, labels: Int[np.ndarray, " images"], c: float) -> 
 def self_train(
     labeled: Features,
     labels: Int[np.ndarray, " images"],
+    shares: Float[np.ndarray, " images"],
     pool: Features,
     known: Float[np.ndarray, " pool"],
+    neighbours: scipy.sparse.sparray,
     regression: Affine,
 ) -> tuple[Affine, Float[np.ndarray, "classes width"]]:
     """The regression plus a quarter of a linear discriminant, and the discriminant's class means.
@@ -49,18 +58,20 @@ def self_train(
     kernel, bias = regression
     centre = labeled.mean(0)
     x = np.concatenate([labeled, pool]) - centre
-    given = LABEL_WEIGHT * np.eye(len(bias), dtype=np.float32)[labels]
+    given = LABEL_WEIGHT * shares[:, None] * np.eye(len(bias), dtype=np.float32)[labels]
     weighted = x * np.concatenate([given.sum(1), known])[:, None] ** 0.5
     scatter = (weighted.T @ weighted).astype(np.float64)
 
     soft_labels = scipy.special.softmax(3 * (pool @ kernel + bias), axis=1)
-    for _ in range(2):
+    for _ in range(ROUNDS):
+        nearby = neighbours @ (known[:, None] * soft_labels) / (neighbours @ known + 1e-9)[:, None]
+        soft_labels = ((1 - SMOOTHING) * soft_labels + SMOOTHING * nearby).astype(np.float32)
         weights = np.concatenate([given, known[:, None] * soft_labels])
         sizes = weights.sum(0)
         means = weights.T @ x / sizes[:, None]
         covariance = (scatter - (means.T * sizes) @ means) / sizes.sum()
         # The second term matters with one image a class, which leaves no spread within classes.
-        ridge = 2 * covariance.trace() + 0.1 * scatter.trace() / sizes.sum() + 1e-12
+        ridge = RIDGE * covariance.trace() + 0.1 * scatter.trace() / sizes.sum() + 1e-12
         covariance[np.diag_indices_from(covariance)] += ridge / len(covariance)
         slopes = scipy.linalg.cho_solve(scipy.linalg.cho_factor(covariance), means.T)
         offsets = -((centre + means / 2) * slopes.T).sum(1)

@@ -12,7 +12,7 @@ from jaxossl.storage import storable
 from jaxossl.vectors import ANY_LENGTH, X, unit
 
 # A kernel is exp(sharpness·(cosine − 1)).
-VOTE_SHARPNESS, DENSITY_SHARPNESS, ANSWER_SHARPNESS = 2.0, 5.0, 15.0
+VOTE_SHARPNESS, DENSITY_SHARPNESS, ANSWER_SHARPNESS, CLASS_SHARPNESS = 2.0, 5.0, 15.0, 10.0
 SAME_IMAGE_GAP = 0.01  # a pool image within this cosine distance is taken for the query itself
 Points = Float[np.ndarray, "points short"]
 
@@ -91,12 +91,15 @@ class FrozenDetector:
     Attributes:
         signs: Computes the raw scores.
         answered: The images that the user answered `unknown` for.
+        allowances: What is taken off the score near each class. Fewer labels cover less of a
+            class, so its images look less familiar. None in models of 0.2.0.
     """
 
     signs: Signs
     weights: Float[np.ndarray, "scores sums"]
     offsets: Float[np.ndarray, " sums"]
     answered: Points
+    allowances: Float[np.ndarray, " classes"] | None = None
 
     def __call__(self, model: Any, images: Any, outputs: Outputs) -> Float[Array, " batch"]:
         with jax.default_matmul_precision("highest"):
@@ -109,6 +112,9 @@ class FrozenDetector:
         top = sums.max(axis=1, keepdims=True)
         score = top[:, 0] + xp.log(xp.exp(sums - top).sum(axis=1))
         points = self.signs.space(features)
+        if self.allowances is not None:
+            closeness = xp.exp(CLASS_SHARPNESS * (points @ self.signs.prototypes.T - 1))
+            score = score - closeness @ self.allowances / closeness.sum(axis=1)
         return score + answer_evidence(points, self.answered, self.signs.labeled)
 
 

@@ -120,6 +120,11 @@ class SieveClassifier(ClassifierMixin, BaseEstimator):
         """Whether each row's `unknown_score` is above `threshold_`."""
         return self.unknown_score(X) > self.threshold_
 
+    def p_correct(self, X: ArrayLike) -> np.ndarray:
+        """The chance that each row is of a known class, and that `predict` gives the right one."""
+        logits, scores = self._apply(X)
+        return self.result_.calibration.p_correct(logits, scores)
+
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """The accuracy on the labeled rows, so that cross-validation can take the `y` of `fit`."""
         predicted, targets = self.predict(X), sklearn.utils.column_or_1d(_with_minus_one(y))

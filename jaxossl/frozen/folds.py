@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 import scipy.special
 from jaxtyping import Bool, Int
 
 from jaxossl.frozen.classifier import Affine, regress, self_train
 from jaxossl.frozen.detector import VOTE_SHARPNESS, Points, Signs, answer_evidence
 from jaxossl.frozen.geometry import Features, fit_projection
+from jaxossl.frozen.labels import Labels
 from jaxossl.scores.graph import Graph
 from jaxossl.vectors import unit
 
@@ -32,7 +34,6 @@ class FoldFitter:
     All features have unit length.
 
     Args:
-        labeled: In random order.
         pool: The pool images to fit on.
         pool_answered: Which of them were answered `unknown`.
         answered: The images with that answer, in `pool` or not.
@@ -40,17 +41,16 @@ class FoldFitter:
 
     def __init__(
         self,
-        labeled: Features,
-        labels: Int[np.ndarray, " labeled"],
+        labels: Labels,
         pool: Features,
         pool_answered: Bool[np.ndarray, " pool"],
         answered: Features,
         regression_c: float,
     ) -> None:
-        self.labeled, self.labels, self.regression_c = labeled, labels, regression_c
-        self.classes = int(labels.max()) + 1
+        self.labels, self.regression_c = labels, regression_c
+        self.classes, labeled = len(labels.counts), labels.features
         self.projection = fit_projection(
-            np.concatenate([labeled[:MAX_REFERENCES], pool]), self.classes
+            np.concatenate([labeled[labels.first][:MAX_REFERENCES], pool]), self.classes
         )
         self.labeled_points, self.answered = self.projection(labeled), self.projection(answered)
         self.uses_pool = len(pool) >= MIN_POOL
@@ -65,17 +65,26 @@ class FoldFitter:
 
     def __call__(self, shown: Bool[np.ndarray, " labeled"]) -> FoldFit:
         """Learn from the labels that are `shown`, which must include every class."""
-        labeled, labels = self.labeled[shown], self.labels[shown]
-        points, references = self.labeled_points[shown], _references(labels)
-        known, surely_known = self._how_known(shown, points[references])
-        regression = regress(labeled, labels, self.regression_c)
-        classifier, means = self_train(labeled, labels, self.pool, known, regression)
+        labeled, labels = self.labels.features[shown], self.labels.classes[shown]
+        shares = self.labels.shares[shown]
+        counts = np.bincount(labels, shares)
+        points, references = self.labeled_points[shown], _references(labels, shares)
+        known, surely_known = self._how_known(shown & self.labels.first, points[references])
+        # Each class weighs the same, or one with few labels would lose its images to the others.
+        balance = (counts.mean() / counts)[labels]
+        regression = regress(labeled, labels, self.regression_c * shares * balance)
+        neighbours = self.graph.nodes if self.graph else scipy.sparse.eye_array(1)
+        classifier, means = self_train(
+            labeled, labels, shares, self.pool, known, neighbours, regression
+        )
         classifier = classifier if self.uses_pool else regression
 
         soft_labels = scipy.special.softmax(2 * (self.pool @ classifier[0] + classifier[1]), axis=1)
         # Only half way to the pool's mix, because unknown images inflate the classes they resemble.
         mix = (known @ soft_labels + 1) ** 0.5
-        weights = (mix / mix.sum() / np.bincount(labels[references]))[labels[references]]
+        of_class = np.bincount(labels[references], shares[references])
+        weights = shares[references] * (mix / mix.sum() / of_class)[labels[references]]
+        sums = [shares[labels == k] @ points[labels == k] for k in range(self.classes)]
         votes = self.inverse_gram @ surely_known
         raw_scores = Signs(
             space=self.projection,
@@ -84,7 +93,7 @@ class FoldFitter:
             own_votes=votes * (1 / self.inverse_gram.diagonal() - 1),
             labeled=points[references],
             labeled_weights=weights.astype(np.float32),
-            prototypes=unit(np.stack([points[labels == c].sum(0) for c in range(self.classes)])),
+            prototypes=unit(np.stack(sums)),
             class_means=means,
             labeled_features=labeled[references],
         )
@@ -97,9 +106,10 @@ class FoldFitter:
         """
         if self.graph is None:
             return np.zeros(1, np.float32), np.zeros(1, np.float32)
-        labeled, pool = self.graph.scores(np.where(shown, self.labels, -1))
+        classes = self.labels.classes
+        labeled, pool = self.graph.scores(np.where(shown, classes, -1))
         # A class's only label has no classmate to be near. With no others, the pool sets the scale.
-        paired = shown & (np.bincount(self.labels[shown]) > 1)[self.labels]
+        paired = shown & self.labels.like_pool & (np.bincount(classes[shown]) > 1)[classes]
         thresholds = (
             np.quantile(labeled[paired], [0.75, 0.5])
             if paired.any()
@@ -111,7 +121,7 @@ class FoldFitter:
         return lenient, strict
 
 
-def _references(labels: Int[np.ndarray, " labeled"]) -> Int[np.ndarray, " references"]:
-    """The first labeled images of each class, as many as the detector keeps."""
-    each = max(1, MAX_REFERENCES // (labels.max() + 1))
-    return np.concatenate([np.flatnonzero(labels == c)[:each] for c in range(labels.max() + 1)])
+def _references(labels: np.ndarray, shares: np.ndarray) -> Int[np.ndarray, " references"]:
+    """As many labeled images of each class as the detector keeps, the most distinct first."""
+    each, order = max(1, MAX_REFERENCES // (labels.max() + 1)), np.argsort(-shares, kind="stable")
+    return np.concatenate([order[labels[order] == k][:each] for k in range(labels.max() + 1)])

@@ -7,7 +7,7 @@ pool is clean. *Distance* is weaker on those, but also finds what the pool never
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 RawScores = Float[np.ndarray, "images scores"]
 
@@ -27,23 +27,35 @@ def mix_scores(held_out: RawScores, pool: RawScores | None, labels_per_class: fl
     # The nearest labeled image is a noisy guide with few labels, and the best one with many.
     nearest = (labels_per_class / 20) ** 0.5
     if pool is None:
-        return _standard_sums(held_out, [(0, 0, 0, 1, nearest)])
+        return _standard_sums(held_out, [(0, 0, 0, 1, nearest)], held_out)
 
     reference = held_out if len(held_out) else pool
     # In the order of Signs: crowding, vote, prototype, class mean, nearest.
-    weights, offsets = _standard_sums(reference, [(1, 1, 1, 0, 0), (0, 0, 1, 0.7, nearest)])
+    weights, offsets = _standard_sums(reference, [(1, 1, 1, 0, 0), (0, 0, 1, 0.7, nearest)], pool)
     threshold = np.quantile(reference @ weights[:, 0], 0.85, method="weibull")
     unknown_share = 1 - (pool @ weights[:, 0] <= threshold).mean() / 0.85
     contrast = np.interp(unknown_share, [0.05, 0.3], [0.03, 0.75]) if len(held_out) else 0.5
     return Mix(weights, offsets + np.log([contrast, 1 - contrast], dtype=np.float32))
 
 
-def _standard_sums(reference: RawScores, sums: list[tuple[float, ...]]) -> Mix:
+def allowances(counts: Int[np.ndarray, " classes"]) -> Float[np.ndarray, " classes"]:
+    """How much higher the images of each class score for its having fewer labels than most."""
+    return (3.5 * np.maximum(counts**-0.5 - np.median(counts) ** -0.5, 0)).astype(np.float32)
+
+
+def _standard_sums(reference: RawScores, sums: list[tuple[float, ...]], pool: RawScores) -> Mix:
     """z(Σ weight·z(score)), where z standardises by the reference. If it is empty, the mean."""
     weights = np.array(sums, np.float32).T
     if not len(reference):
         return Mix(weights / weights.sum(0), np.zeros(len(sums), np.float32))
+    # A few labels may agree by chance, so the pool's spread counts too, as a handful of labels.
+    trust = len(reference) / (len(reference) + 5)
+
+    def spread(weights: np.ndarray) -> np.ndarray:
+        of_labels, of_pool = ((scores @ weights).var(0) for scores in (reference, pool))
+        return np.sqrt(trust * of_labels + (1 - trust) * np.maximum(of_labels, of_pool / 2))
+
     # The floors keep a score that hardly varies from magnifying rounding errors.
-    weights /= np.maximum(reference.std(0), 0.01)[:, None]
-    weights /= np.maximum((reference @ weights).std(0), 1)
+    weights /= np.maximum(spread(np.eye(len(weights))), 0.01)[:, None]
+    weights /= np.maximum(spread(weights), 1)
     return Mix(weights, -(reference @ weights).mean(0))

@@ -4,21 +4,26 @@ The recipe runs once on all labels and once for each fold without that fold's. T
 and scores calibrate everything, so no label is lost to holding out.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from threadpoolctl import threadpool_limits
 
-from jaxossl.calibration.cutoff import HELD_OUT, Cutoff
-from jaxossl.calibration.share import Share, estimate_share
-from jaxossl.errors import InputError
-from jaxossl.frozen.calibration import choose_cutoff, clearly_worse, confidence_scale
+from jaxossl.calibration.calibrate import Evidence, calibrate
+from jaxossl.calibration.cutoff import Cutoff
+from jaxossl.calibration.near_copies import unlike_labels
+from jaxossl.calibration.share import Share
+from jaxossl.calibration.tables import Calibration
+from jaxossl.errors import InputError, some
 from jaxossl.frozen.classifier import Affine
+from jaxossl.frozen.cross_fitting import CrossFit, clearly_worse, confidence_scale, on_final_scale
 from jaxossl.frozen.detector import FrozenDetector
-from jaxossl.frozen.folds import MAX_REFERENCES, MIN_POOL, FoldFitter
-from jaxossl.frozen.geometry import Features, distinct_rows
-from jaxossl.frozen.mixing import mix_scores
+from jaxossl.frozen.folds import MAX_REFERENCES, MIN_POOL, FoldFit, FoldFitter
+from jaxossl.frozen.geometry import Features
+from jaxossl.frozen.labels import Labels, arrange
+from jaxossl.frozen.mixing import allowances, mix_scores
 from jaxossl.frozen.settings import FrozenSettings
 from jaxossl.models.heads import UnitLinear
 from jaxossl.vectors import ANY_LENGTH, unit
@@ -36,11 +41,14 @@ class FrozenFit:
         head_params: Its kernel and bias.
         detector: Computes the unknown score.
         cutoff: An image is unknown when its score is above `cutoff.threshold`.
+        calibration: Gives other cutoffs, and `p_correct`.
         share: The pool's unknown share, with its 95% interval.
         labeled_logits: Each from a fit that did not see the image's label, where `held_out`.
         labeled_scores: The unknown scores from the same fits.
-        held_out: False for a class's only label, which cannot be hidden.
-        held_out_accuracy: Of those logits. None if no label could be hidden.
+        held_out: False for a class's only distinct label, which cannot be hidden, and for labels
+            from another source where others come from the pool.
+        held_out_count: The distinct labels among those that were.
+        held_out_accuracy: Of their logits, weighted to be like the pool. None without any.
         labels_only_accuracy: The same for logistic regression without the pool.
         notes: Sentences for the user.
     """
@@ -49,10 +57,12 @@ class FrozenFit:
     head_params: dict[str, np.ndarray]
     detector: FrozenDetector
     cutoff: Cutoff
+    calibration: Calibration
     share: Share
     labeled_logits: Float[np.ndarray, "labeled classes"]
     labeled_scores: Float[np.ndarray, " labeled"]
     held_out: Bool[np.ndarray, " labeled"]
+    held_out_count: int
     held_out_accuracy: float | None
     labels_only_accuracy: float | None
     notes: tuple[str, ...]
@@ -75,6 +85,7 @@ def fit_frozen(
     declared_unknown: Bool[np.ndarray, " pool"] | None = None,
     seed: int = 0,
     settings: FrozenSettings = FrozenSettings(),  # noqa: B008 (it is immutable)
+    class_names: Sequence[str] | None = None,
 ) -> FrozenFit:
     """Screen and self-train on fixed features. Only their direction counts, not their length.
 
@@ -85,78 +96,85 @@ def fit_frozen(
         declared_unknown: The pool images that the user answered `unknown` for.
         seed: Draws the pool images to fit on, and the folds.
         settings: The cutoff's aim and the sizes of the fit.
+        class_names: For the notes, which otherwise give numbers.
     """
     labeled, labels = _directions(labeled), np.asarray(labels)
     declared = np.zeros(len(pool), bool) if declared_unknown is None else declared_unknown
     pool = pool if len(pool) else labeled[:0]
     _check(labeled, labels, pool)
     rng = np.random.default_rng(seed)
-    rows, back = _shuffled_without_repeats(labeled, labels, rng)
-    labeled, labels = labeled[rows], labels[rows]
+    order = rng.permutation(len(labels))
 
     def draw(rows: np.ndarray, most: int) -> tuple[np.ndarray, Features]:
         rows = rng.permutation(rows)[:most]
         return rows, _directions(pool[rows])
 
     drawn, candidates = draw(np.arange(len(pool)), settings.anchors)
-    distinct = distinct_rows(candidates, labeled)
-    sample = candidates[distinct]
-    _, answered = draw(np.flatnonzero(declared), MAX_REFERENCES)
-    fitter = FoldFitter(
-        labeled, labels, sample, declared[drawn[distinct]], answered, settings.regression_c
-    )
+    distinct = unlike_labels(candidates, labeled, labels)
+    sample, (_, answered) = candidates[distinct], draw(np.flatnonzero(declared), MAX_REFERENCES)
+    given = arrange(labeled[order], labels[order], sample)
+    fitter = FoldFitter(given, sample, declared[drawn[distinct]], answered, settings.regression_c)
+    fits = CrossFit(fitter, settings.folds if len(labels) < MANY_LABELS else min(3, settings.folds))
+    held_out, truth = fits.held_out, given.classes[fits.held_out]
 
-    final = fitter(np.ones(len(labels), bool))
-    folds = _folds(labels, settings.folds if len(labels) < MANY_LABELS else min(3, settings.folds))
-    held_out = folds >= 0
-    passes = [(~held_out, final)]
-    passes += [(folds == fold, fitter(folds != fold)) for fold in range(folds.max() + 1)]
-    place = np.concatenate([np.flatnonzero(hidden) for hidden, _ in passes]).argsort()
-
-    def cross_fitted(values: list[np.ndarray]) -> np.ndarray:
-        return np.concatenate(values)[place]
-
-    alone = cross_fitted([_logits(fit.regression, labeled[hidden]) for hidden, fit in passes])
-    logits = cross_fitted([_logits(fit.classifier, labeled[hidden]) for hidden, fit in passes])
-    raw = cross_fitted([fit.raw_scores(labeled[hidden]) for hidden, fit in passes])
-    right_alone, right = ((x.argmax(1) == labels)[held_out] for x in (alone, logits))
-    classifier, notes = final.classifier, []
+    alone = fits.of_labels(lambda fit, x: _logits(fit.regression, x))
+    logits = fits.of_labels(lambda fit, x: _logits(fit.classifier, x))
+    right_alone, right = (x[held_out].argmax(1) == truth for x in (alone, logits))
+    classifier, notes = fits.final.classifier, list(given.notes)
     if clearly_worse(right, right_alone):
-        classifier, logits, right = final.regression, alone, right_alone
+        classifier, logits, right = fits.final.regression, alone, right_alone
         notes.append("The pool lowered the held-out accuracy, so the classifier uses labels alone.")
-    scale = confidence_scale(logits[held_out], labels[held_out])
+    scale = confidence_scale(logits[held_out], truth)
 
-    # The folds' fits give slightly higher scores than the final one. They scored the held-out
-    # labels, so they score the pool too, which keeps the two comparable.
-    fits = [fit for _, fit in passes[1:]] or [final]
-    parts = np.array_split(sample, len(fits))
-    raw_pool = np.concatenate([fit.raw_scores(x) for fit, x in zip(fits, parts, strict=True)])
-    per_class = len(final.raw_scores.labeled) / fitter.classes
-    weights, offsets = mix_scores(raw[held_out], raw_pool if fitter.uses_pool else None, per_class)
-    detector = FrozenDetector(final.raw_scores, weights, offsets, fitter.answered)
-    scores = cross_fitted(
-        [replace(detector, signs=fit.raw_scores).score(labeled[hidden]) for hidden, fit in passes]
+    detector = _detector(fits, fitter)
+
+    def score(fit: FoldFit, features: Features) -> np.ndarray:
+        return replace(detector, signs=fit.raw_scores).score(features)
+
+    scores, pool_scores = fits.of_labels(score), detector.score(sample)
+    if fitter.uses_pool:
+        moved = on_final_scale(scores, fits.of_pool(score, sample), pool_scores)
+        scores = np.where(fits.hidden, moved, scores).astype(np.float32)
+    evidence = Evidence(
+        held_out=scores[held_out],
+        held_out_classes=truth,
+        held_out_logits=scale * logits[held_out],
+        pool=pool_scores,
+        pool_logits=scale * _logits(classifier, sample),
+        # A class's two labels are each scored by their distance to the other.
+        independence=0.6 if np.median(given.counts) <= 2 else 1.0,
+        trained=scores[~fits.hidden] if len(sample) else np.ones(1),
     )
-    cutoff = choose_cutoff(scores[held_out], detector.score(sample), settings.keep)
-    share = estimate_share(
-        raw[held_out] @ weights[:, 0],
-        labels[held_out],
-        raw_pool @ weights[:, 0],
-        _logits(classifier, sample).argmax(1),
-    )
+    found, back = calibrate(evidence), order.argsort()
+    gain = right.mean() - right_alone.mean() if len(right) else 0
     return FrozenFit(
         head=UnitLinear(fitter.classes),
         head_params={"kernel": scale * classifier[0], "bias": scale * classifier[1]},
         detector=detector,
-        cutoff=cutoff,
-        share=share,
+        cutoff=found.calibration.cutoff(settings.keep),
+        calibration=found.calibration,
+        share=found.share or Share(0.0, 0.0, 1.0),
         labeled_logits=scale * logits[back],
         labeled_scores=scores[back],
-        held_out=held_out[back],
-        held_out_accuracy=float(right.mean()) if len(right) else None,
-        labels_only_accuracy=float(right_alone.mean()) if len(right) else None,
-        notes=(*notes, *_notes(held_out, len(candidates), len(sample), cutoff, share)),
+        held_out=fits.hidden[back],
+        held_out_count=len(truth),
+        held_out_accuracy=found.accuracy,
+        labels_only_accuracy=found.accuracy and float(np.clip(found.accuracy - gain, 0, 1)),
+        notes=(*notes, *found.notes, *_notes(given, len(candidates), len(sample), class_names)),
     )
+
+
+def _detector(fits: CrossFit, fitter: FoldFitter) -> FrozenDetector:
+    """The final fit's raw scores, mixed by how they spread over the held-out labels."""
+
+    def raw(fit: FoldFit, features: Features) -> np.ndarray:
+        return fit.raw_scores(features)
+
+    counts = fitter.labels.counts
+    of_pool = fits.of_pool(raw, fitter.pool) if fitter.uses_pool else None
+    per_class = min(counts.sum(), MAX_REFERENCES) / len(counts)
+    mix = mix_scores(fits.of_labels(raw)[fits.held_out], of_pool, per_class)
+    return FrozenDetector(fits.final.raw_scores, *mix, fitter.answered, allowances(counts))
 
 
 def _directions(features: Features) -> Features:
@@ -176,35 +194,11 @@ def _check(labeled: Features, labels: np.ndarray, pool: Features) -> None:
         )
 
 
-def _shuffled_without_repeats(
-    labeled: Features, labels: np.ndarray, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """Rows to use, and each row's place among them. A repeat would leak its label to a fold."""
-    first: dict[tuple[bytes, int], int] = {}
-    keys = [(x.tobytes(), label) for x, label in zip(labeled, labels, strict=True)]
-    originals = [first.setdefault(key, row) for row, key in enumerate(keys)]
-    rows = rng.permutation(list(first.values()))
-    order = rows.argsort()
-    return rows, order[np.searchsorted(rows[order], originals)]
-
-
-def _folds(labels: np.ndarray, count: int) -> Int[np.ndarray, " labeled"]:
-    """Each label's fold, dealt class by class. A class's only label gets -1."""
-    order = np.argsort(labels, kind="stable")
-    order = order[np.bincount(labels)[labels[order]] > 1]
-    folds = np.full(len(labels), -1)
-    # No more folds than labels a class, so that each fold takes from all classes alike.
-    folds[order] = np.arange(len(order)) % min(count, int(np.bincount(labels).max()))
-    return folds
-
-
 def _logits(affine: Affine, features: Features) -> Float[np.ndarray, "images classes"]:
     return features @ affine[0] + affine[1]
 
 
-def _notes(
-    held_out: np.ndarray, drawn: int, distinct: int, cutoff: Cutoff, share: Share
-) -> list[str]:
+def _notes(given: Labels, drawn: int, distinct: int, names: Sequence[str] | None) -> list[str]:
     notes = []
     if drawn and distinct < MIN_POOL:
         notes.append(
@@ -216,19 +210,10 @@ def _notes(
             f"{1 - distinct / drawn:.0%} of the pool nearly copies labeled or other pool images. "
             "The copies are scored, but left out of the fit and of the unknown share."
         )
-    if not held_out.all():
+    if len(single := np.flatnonzero(given.counts == 1)):
+        listed = some([str(k if names is None else names[k]) for k in single])
         notes.append(
-            f"Classes with a single label ({(~held_out).sum()}) are missing from the held-out "
-            "accuracy, the cutoff and the unknown share. Label a second image of each."
-        )
-    if cutoff.source != HELD_OUT or (cutoff.kept_low or 0) < 0.8:
-        notes.append(
-            f"Only {held_out.sum()} labels could be held out, so the cutoff is rough. "
-            "Label more images to settle it."
-        )
-    if share.low > 0.85:
-        notes.append(
-            "Nearly the whole pool looks unlike the labeled images. If it should not, the two may "
-            "come from different cameras or pipelines: label some images from the pool itself."
+            f"Classes with a single distinct label ({listed}) are missing from the held-out "
+            "accuracy, the cutoff and the unknown share. Label another image of each."
         )
     return notes

@@ -77,6 +77,18 @@ def repeats(candidates: Part, seen: Sequence[Part]) -> Bool[np.ndarray, " candid
     return repeated
 
 
+def mean_colours(
+    images: np.ndarray, rows: np.ndarray, side: int, mirror: bool
+) -> Float[np.ndarray, "rows cells"]:
+    """These images on a coarse grid. With `mirror`, an image and its flip give the same."""
+    grids = []
+    for block in _cut(images, rows):
+        pixels = read_rows(images, block)
+        views = (pixels, pixels[:, :, ::-1]) if mirror else (pixels,)
+        grids.append(np.mean([_grid(view, side) for view in views], axis=0))
+    return np.concatenate(grids)
+
+
 def _close_pairs(
     queries: Part, parts: Sequence[Part], before: np.ndarray | None = None
 ) -> Iterator[tuple[np.ndarray, int, np.ndarray, np.ndarray, np.ndarray]]:

@@ -11,16 +11,15 @@ def summary(metrics: Mapping[str, Any]) -> str:
     test, pool, held_out = metrics["test"], metrics["pool"], metrics["held_out"]
     alone = metrics["labels_only"]
     rows: Rows = []
+    remark = f"on {held_out['count']:,} labels"
     if alone and alone["on"] != "test images":
-        remark = f"labels alone {percent(alone['accuracy'])}; on {alone['count']:,} {alone['on']}"
-        rows.append(("Held-out accuracy", alone["with_pool"], remark))
-    else:
-        rows.append(("Held-out accuracy", held_out["accuracy"], f"on {held_out['count']:,} labels"))
+        remark += f"; the pool adds {100 * (alone['with_pool'] - alone['accuracy']):+.1f} points"
+    rows.append(("Held-out accuracy", held_out["accuracy"], remark))
     if test["images"]:
         rows += _test_rows(test, alone if alone and alone["on"] == "test images" else {})
     if pool["unknown_share"] is not None:
         remark = f"95% interval {span(pool['unknown_share_interval'])}"
-        rows.append(("Pool unknown, at least", pool["unknown_share"], remark))
+        rows.append(("Pool unknown", pool["unknown_share"], remark))
     remark = f"of {pool['images']:,} images; cutoff from {metrics['cutoff']['source']}"
     rows.append(("Pool flagged as unknown", pool["flagged"], remark))
     rows.append(("Pool AUROC", pool["auroc"], ""))

@@ -16,16 +16,18 @@ def fit_features(plan: Plan) -> tuple[Predictor, Findings]:
     inputs, began = plan.inputs, time.monotonic()
     used = slice(None if plan.method.uses_pool else 0)
     pool, declared = inputs.pool.images[used], inputs.declared_unknown[used]
-    fit = fit_frozen(inputs.labeled.images, inputs.labels, pool, declared, plan.config.seed)
+    seed, classes = plan.config.seed, inputs.split.classes
+    fit = fit_frozen(inputs.labeled.images, inputs.labels, pool, declared, seed, class_names=classes)
     network = Network(Unchanged(), (("logits", fit.head),))
     on_features = Predictor(
         model=Model(network, {"params": {"logits": fit.head_params}}),
         detector=fit.detector,
-        classes=inputs.split.classes,
+        classes=classes,
         input_shape=inputs.labeled.images.shape[1:],
         format=None,
         mirror=False,
         cutoff=fit.cutoff,
+        calibration=fit.calibration,
     )
 
     # The cross-fitted outputs stand in, as the final classifier has seen every label.
@@ -34,7 +36,7 @@ def fit_features(plan: Plan) -> tuple[Predictor, Findings]:
         logits=fit.labeled_logits,
         unknown_score=fit.labeled_scores,
     )
-    comparison, count = None, int(fit.held_out.sum())
+    comparison, count = None, fit.held_out_count
     if len(pool) and fit.held_out_accuracy is not None and fit.labels_only_accuracy is not None:
         comparison = Comparison(
             on="cross-fitted labels",

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from jaxossl import catalog
-from jaxossl.calibration.cutoff import FEWEST_HELD_OUT, Cutoff, calibrated_cutoff
-from jaxossl.calibration.pool_cutoff import pool_cutoff
-from jaxossl.calibration.share import estimate_share
+from jaxossl.calibration.blank import BlankFilter
+from jaxossl.calibration.calibrate import Evidence, calibrate
+from jaxossl.calibration.cutoff import KEEP, Cutoff
 from jaxossl.evaluation.metrics import measure
 from jaxossl.evaluation.scored import Comparison, Findings, Scored
 from jaxossl.methods import Task
@@ -22,10 +22,6 @@ from jaxossl.training.schedule import steps_for_images
 from jaxossl.training.trainer import Trainer
 
 log = logging.getLogger("jaxossl")
-ROUGH_CUTOFF = (
-    f"Fewer than {FEWEST_HELD_OUT} labels were held out, so the cutoff for is_unknown is rough. "
-    "The order of the unknown scores does not depend on it."
-)
 
 
 def train_network(plan: Plan, out: Path | None) -> tuple[Predictor, Findings]:
@@ -39,39 +35,69 @@ def train_network(plan: Plan, out: Path | None) -> tuple[Predictor, Findings]:
     if verdict.labels_only:
         model = _train_labels_only(plan, training.every_label, out)
 
+    blank_filter = BlankFilter.fit(inputs.labeled.images, inputs.labels)
     predictor = _uncalibrated(model, verdict.detector, inputs, task)
+    predictor = replace(predictor, blank_filter=blank_filter)
     labeled, pool = predictor.score(inputs.labeled), predictor.score(inputs.pool)
-    held_out, truth = task.held_out, task.held_out_labels
-    scores, guesses = labeled.unknown_score[held_out], labeled.logits[held_out].argmax(axis=1)
-    cutoff, share = verdict.cutoff, verdict.share
-    if cutoff is None and len(held_out) >= FEWEST_HELD_OUT:
-        cutoff = calibrated_cutoff(scores)
-    cutoff = cutoff or pool_cutoff(pool.unknown_score, labeled.unknown_score)
-    if share is None and len(held_out) and len(pool.images):
-        share = estimate_share(scores, truth, pool.unknown_score, pool.logits.argmax(axis=1))
-    predictor = replace(predictor, cutoff=cutoff)
+    if training.twin is None:
+        evidence = _evidence(task, labeled, pool)
+    else:
+        evidence = _evidence_of_twin(plan, training.twin, out)
+    if verdict.labels_only:  # that classifier is trained on every label, so none can measure it
+        evidence = replace(evidence, held_out_logits=None)
+    found = calibrate(evidence)
+    calibration = found.calibration.through(verdict.cutoff) if verdict.cutoff else found.calibration
+    cutoff = verdict.cutoff or calibration.cutoff(KEEP)
+    predictor = replace(predictor, cutoff=cutoff, calibration=calibration)
+    labeled, pool = (
+        replace(scored, threshold=cutoff.threshold, calibration=calibration)
+        for scored in (labeled, pool)
+    )
 
     test = None if inputs.test is None else predictor.score(inputs.test)
-    # The labels-only classifier is trained on every label, so none is left to measure it on.
-    unseen = 0 if verdict.labels_only else len(held_out)
-    accuracy = float(np.mean(guesses == truth)) if unseen else None
+    right = evidence.right if training.twin is None else np.zeros(0, bool)
     return predictor, Findings(
         method=plan.config.method,
         backbone=inputs.backbone.name,
-        labeled=replace(labeled, threshold=cutoff.threshold),
-        pool=inputs.with_pool_truth(replace(pool, threshold=cutoff.threshold)),
+        labeled=labeled,
+        pool=inputs.with_pool_truth(pool),
         test=test,
         declared_unknown=inputs.declared_unknown,
         cutoff=cutoff,
-        share=share if len(pool.images) else None,
-        held_out_accuracy=accuracy,
-        held_out_count=unseen,
-        comparison=_compare(plan, test, accuracy, out) if plan.config.compare else None,
+        share=(verdict.share or found.share) if len(pool.images) else None,
+        held_out_accuracy=found.accuracy,
+        held_out_count=len(evidence.right),
+        comparison=_compare(plan, test, right, out) if plan.config.compare else None,
         steps=training.steps,
         seconds=seconds,
-        notes=verdict.notes + (() if len(held_out) >= FEWEST_HELD_OUT else (ROUGH_CUTOFF,)),
+        notes=training.notes + found.notes + verdict.notes,
         files=verdict.files,
     )
+
+
+def _evidence(task: Task, labeled: Scored, pool: Scored) -> Evidence:
+    # A labeled image that is in the pool too was trained on, and says nothing of new images.
+    fresh = ~np.isin(pool.unknown_score, labeled.unknown_score)
+    # A blank image is unknown, whatever its score.
+    scores = np.where(pool.is_blank, pool.unknown_score.max(initial=-np.inf), pool.unknown_score)
+    return Evidence(
+        held_out=labeled.unknown_score[task.held_out],
+        held_out_classes=task.held_out_labels,
+        held_out_logits=labeled.logits[task.held_out],
+        pool=scores[fresh],
+        pool_logits=pool.logits[fresh],
+        trained=labeled.unknown_score[task.labeled],
+    )
+
+
+def _evidence_of_twin(plan: Plan, task: Task, out: Path | None) -> Evidence:
+    assert plan.training is not None
+    log.info(f"Training again without {len(task.held_out)} labels, to calibrate on those.")
+    inputs, training, folder = plan.inputs, plan.training, out and out / "calibration"
+    arguments = training.stages, training.steps, folder, plan.config.checkpoint_seconds
+    last = Trainer(task, *arguments, chunks=training.chunks).train()
+    twin = _uncalibrated(last.model, plan.method.finish(last).detector, inputs, task)
+    return _evidence(task, twin.score(inputs.labeled), twin.score(inputs.pool))
 
 
 def _uncalibrated(model: Model, detector: Detector, inputs: Inputs, task: Task) -> Predictor:
@@ -92,10 +118,11 @@ def _train_labels_only(plan: Plan, task: Task, out: Path | None) -> Model:
     return Trainer(task, stages, steps, folder, interval, chunks=rehearsal.chunks).train().model
 
 
-def _compare(
-    plan: Plan, test: Scored | None, held_out_accuracy: float | None, out: Path | None
-) -> Comparison | None:
-    """Against the labels alone: on the test images if possible, else on the held-out labels."""
+def _compare(plan: Plan, test: Scored | None, right: np.ndarray, out: Path | None) -> Comparison | None:
+    """Against the labels alone: on the test images if possible, else on the held-out labels.
+
+    `right` tells which of those the run's own classifier got right.
+    """
     assert plan.training is not None
     inputs, task = plan.inputs, plan.training.task
 
@@ -111,13 +138,13 @@ def _compare(
             labels_only=theirs["accuracy"],
             labels_only_auroc=theirs["auroc"],
         )
-    if held_out_accuracy is None:
+    if not len(right):
         log.warning("compare=true needs test images or held-out labels; this run has neither.")
         return None
     guesses = rival(task).score(inputs.labeled).logits[task.held_out].argmax(axis=1)
     return Comparison(
         on="held-out labels",
         count=len(guesses),
-        with_pool=held_out_accuracy,
+        with_pool=float(right.mean()),
         labels_only=float(np.mean(guesses == task.held_out_labels)),
     )

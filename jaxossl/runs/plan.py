@@ -12,12 +12,14 @@ import numpy as np
 from jax.stages import Lowered
 
 from jaxossl import memory, runtime
+from jaxossl.calibration.calibrate import FEWEST_POOL
 from jaxossl.methods import Method, Stage, Task, optimizers
 from jaxossl.models.network import training_arithmetic
 from jaxossl.models.portable import check_storable
 from jaxossl.runs.config import Config
+from jaxossl.runs.holding_out import find_kinship, hold_out
 from jaxossl.runs.inputs import Inputs
-from jaxossl.runs.task import hold_out, task_of
+from jaxossl.runs.task import task_of
 from jaxossl.training import schedule
 from jaxossl.training.rehearsal import Rehearsal
 from jaxossl.training.step import Chunk
@@ -47,12 +49,17 @@ class Training:
 
     Attributes:
         task: Its held-out labels are hidden. `every_label` is the same task with none hidden.
+        twin: With neither a pool nor held-out labels, nothing shows how new images score. So a
+            second network is trained on this task, which hides a fifth of the labels.
+        notes: Sentences for the user.
         chunks: The stages' compiled steps. Training reuses what planning has compiled.
         arithmetic: The name of the dtype in which the backbone trains.
     """
 
     task: Task
     every_label: Task
+    twin: Task | None
+    notes: tuple[str, ...]
     batches: Batches
     stages: Sequence[Stage]
     chunks: Sequence[Chunk]
@@ -113,18 +120,25 @@ def _warn_of_unused_settings(config: Config, inputs: Inputs) -> None:
 
 def _plan_training(config: Config, method: Method, inputs: Inputs, began: float) -> Training:
     every_label = task_of(config, inputs)
-    counts = method.hold_out(np.bincount(inputs.labels), config.protocol is not None)
-    task = hold_out(every_label, counts, inputs)
+    on_protocol = config.protocol is not None
+    kinship = find_kinship(inputs, every_label.mirror, on_protocol)
+    task = hold_out(every_label, inputs, kinship, lambda n: method.hold_out(n, on_protocol))
+    twin = None
+    if not (on_protocol or len(task.held_out)) and len(inputs.pool) < FEWEST_POOL:
+        twin = hold_out(every_label, inputs, kinship, lambda n: -(-n // 5))
+        twin = twin if len(twin.held_out) else None
     network = network_of(method.stages(task)[-1], task)
     check_storable(network, task.image_shape)
     batches, rehearsal = choose_batches(config, method, task)
     return Training(
         task=task,
         every_label=every_label,
+        twin=twin,
+        notes=kinship.notes,
         batches=batches,
         stages=rehearsal.stages,
         chunks=rehearsal.chunks,
-        steps=choose_steps(config, method, rehearsal, began),
+        steps=choose_steps(config, method, rehearsal, began, 1 + config.compare + bool(twin)),
         arithmetic=training_arithmetic(network),
     )
 
@@ -168,8 +182,10 @@ def fit_batches(
     return halved(times)
 
 
-def choose_steps(config: Config, method: Method, rehearsal: Rehearsal, began: float) -> int:
-    """The steps of the whole run. `minutes` count from `began`."""
+def choose_steps(
+    config: Config, method: Method, rehearsal: Rehearsal, began: float, networks: int = 1
+) -> int:
+    """The steps of the whole run. `minutes` count from `began`, and cover so many `networks`."""
     task, stages = rehearsal.task, rehearsal.stages
     per_step = schedule.images_per_step(stages)
 
@@ -177,7 +193,7 @@ def choose_steps(config: Config, method: Method, rehearsal: Rehearsal, began: fl
         steps = config.steps
     elif config.minutes is not None:
         seconds = 60 * config.minutes - (time.monotonic() - began)
-        steps = rehearsal.steps_within(seconds / 2 if config.compare else seconds)
+        steps = rehearsal.steps_within(seconds / networks)
     elif config.images is not None:
         steps = schedule.steps_for_images(stages, config.images)
     elif config.steps == "paper" or (config.protocol and not runtime.on_cpu()):

@@ -1,7 +1,6 @@
-"""A run's images as the trainer's task: the symmetries they allow, and the labels held out."""
+"""A run's images as the trainer's task, with the symmetries that they allow."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -44,24 +43,3 @@ def _symmetries(config: Config, inputs: Inputs) -> tuple[bool, symmetry.Turns]:
     evidence = images, labeled[few], inputs.labels[few]
     flips = symmetry.may_mirror(*evidence) if config.mirror is None else config.mirror
     return bool(flips), config.turns or symmetry.use_of_turns(*evidence)
-
-
-def hold_out(task: Task, counts: np.ndarray, inputs: Inputs) -> Task:
-    """Hide `counts[k]` random labeled images of each class k in the pool."""
-    rng = np.random.default_rng(task.seed)
-    drawn = [rng.permutation(np.flatnonzero(task.labels == k))[:n] for k, n in enumerate(counts)]
-    rows = np.sort(np.concatenate(drawn))
-    labels = task.labels.copy()
-    labels[rows] = -1
-    # An image that was labeled from the pool is usually still in it. Training on that copy would
-    # spoil the held-out image as a stand-in for test images.
-    hidden = {image.tobytes() for image in inputs.labeled.images[rows]}
-    pool = np.asarray(inputs.pool.images) if hidden else ()
-    copies = len(inputs.labeled) + np.flatnonzero([image.tobytes() in hidden for image in pool])
-    return replace(
-        task,
-        labels=labels,
-        held_out=rows,
-        held_out_labels=task.labels[rows],
-        held_out_copies=copies,
-    )

@@ -1,8 +1,9 @@
 """Unknown scores and cutoffs, as plain functions over logits or over any callable."""
 
+from jaxossl.calibration.calibrate import estimate_share
 from jaxossl.calibration.cutoff import calibrated_cutoff
 from jaxossl.calibration.otsu import otsu
-from jaxossl.calibration.share import estimate_share
+
 from jaxossl.scores.confidence import (
     doubt,
     energy,

@@ -20,8 +20,7 @@ class Verdict:
 
     Attributes:
         detector: Gives each image its unknown score.
-        cutoff, share: A method's own estimates. Left out, they come from the held-out labels, or
-            else from the pool's scores.
+        cutoff, share: A method's own estimates. Left out, they come from the run's calibration.
         notes: Sentences for the user.
         files: Storable objects to keep in the run folder, by file name.
         labels_only: Ship a classifier trained on the labels alone, in place of the final model.

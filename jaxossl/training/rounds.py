@@ -31,7 +31,8 @@ class Task:
         take: Gives the uint8 images of some rows.
         labels: One for each row; −1 in the pool, which includes the held-out rows.
         held_out, held_out_labels: Labeled images hidden in the pool. No loss may use their labels.
-        held_out_copies: Pool rows with the pixels of a held-out image.
+        held_out_copies: Pool rows that copy a held-out image.
+        hidden_copies: How many of those were labeled images, and are hidden with their original.
         declared_unknown: Pool rows that the user marked as belonging to no known class.
         mirror: Whether an image that is flipped left to right is still a likely image of its class.
         turns: How rotations by 90 degrees may be used on these images.
@@ -46,6 +47,7 @@ class Task:
     held_out: Rows = field(default_factory=lambda: np.zeros(0, int))
     held_out_labels: Rows = field(default_factory=lambda: np.zeros(0, int))
     held_out_copies: Rows = field(default_factory=lambda: np.zeros(0, int))
+    hidden_copies: int = 0
     declared_unknown: Rows = field(default_factory=lambda: np.zeros(0, int))
     mirror: bool = True
     turns: Turns = "predict"

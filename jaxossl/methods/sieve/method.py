@@ -173,7 +173,7 @@ class Sieve(Method):
         return terms, memory
 
     def finish(self, run: Round) -> Verdict:
-        """Screen once more, to fit the detector and cutoff that the model ships with."""
+        """Screen once more, to fit the detector that the model ships with."""
         return final_verdict(run)
 
     def cpu_images(self, task: Task) -> int:

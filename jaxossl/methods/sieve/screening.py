@@ -14,8 +14,8 @@ from jaxtyping import Float, Int
 from scipy.special import expit
 from threadpoolctl import threadpool_limits
 
-from jaxossl.calibration.pool_cutoff import two_modes
 from jaxossl.methods.sieve.detector import DISTANCE, Arrays, Screen, SieveSigns
+from jaxossl.methods.sieve.two_modes import two_modes
 from jaxossl.scores.graph import graph_scores
 
 FEW_HELD_OUT = 50  # with fewer held-out images, the pool's own structure has to help

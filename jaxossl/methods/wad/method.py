@@ -226,7 +226,7 @@ class Wad(Method):
     def finish(self, run: Round) -> Verdict:
         task, teacher_model = run.task, teacher_of(run)
         # The table holds the user's labeled images first, the held-out ones among them.
-        pool = slice(len(task.labeled) + len(task.held_out), None)
+        pool = slice(len(task.labeled) + len(task.held_out) + task.hidden_copies, None)
         rounds, labels = run.archive["promoted after"][pool], run.memory["labels"][pool]
         rows = np.flatnonzero(rounds)
         files = {

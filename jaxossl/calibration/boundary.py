@@ -1,0 +1,128 @@
+"""Where the known images end among the pool's scores, as a posterior over many boundaries.
+
+Under one boundary, an image of score s is known with probability g(s) = sigmoid(a·(b − s)). The
+pool weighted by g then is the known images, and the held-out labels are a sample of those. Their
+likelihood and the shape of the pool's scores weigh each boundary (a, b).
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import expit, logsumexp, ndtri, softmax
+
+Scores = Float[np.ndarray, " _images"]
+Grid = Float[np.ndarray, "slopes shares"]
+POINTS = 400  # quantiles stand in for the pool and for many labels, so the cost is fixed
+SLOPES = np.geomspace(0.3, 16, 16)[:, None]  # a, for scores that are standardised over the pool
+SHARES = np.r_[0.002, np.linspace(0.0125, 0.9875, 40)]  # the first stands for a clean pool
+PLACES = np.linspace(-30, 40, 1400)  # at which b and the pool's density are looked up
+
+# The prior. These were chosen on the collections of docs/results.md.
+CLEAN = 0.15  # the chance of a clean pool
+SEPARATION_SPREAD = 0.35  # of the log of the separation, about what the accuracy suggests
+GAP, TAIL = 3.0, 3.0  # how much a gap attracts the boundary, and a falling tail repels it
+MOSTLY_UNKNOWN = 2.0  # how much less likely a share is for being above one half
+ODD_LABEL = 1e-3  # the floor under g for a label, so that one odd label cannot veto a boundary
+
+
+@dataclass(frozen=True)
+class Boundaries:
+    """The candidates, on a grid of slopes and unknown shares, and the probability of each.
+
+    Attributes:
+        pool: Quantiles of the pool's scores, in order.
+    """
+
+    pool: Float[np.ndarray, " points"]
+    slopes: Float[np.ndarray, "slopes 1"]
+    places: Grid
+    probability: Grid
+
+    def known(self, scores: Scores) -> Float[np.ndarray, "slopes shares images"]:
+        """g(s) under each candidate."""
+        return expit(self.slopes[..., None] * (self.places[..., None] - scores))
+
+    def mean(self, values: Float[np.ndarray, "slopes shares n"]) -> Float[np.ndarray, " n"]:
+        return np.einsum("ab,abn->n", self.probability, values)
+
+    def quantiles(self, values: Grid, levels: list[float]) -> np.ndarray:
+        return weighted_quantiles(values.ravel(), self.probability.ravel(), levels)
+
+    def kept(self) -> Float[np.ndarray, "slopes shares points"]:
+        """The share of known images that score at most each point of `pool`."""
+        known = self.known(self.pool) + 1e-12
+        return (known.cumsum(axis=-1) - known / 2) / known.sum(axis=-1, keepdims=True)
+
+
+def fit_boundaries(held_out: Scores, weights: Scores, pool: Scores, skill: float) -> Boundaries:
+    """Weigh the candidates.
+
+    Args:
+        held_out: Scores of known images, on the pool's scale. There may be none.
+        weights: How many independent labels each of them counts as.
+        pool: The pool's scores, which must not all be equal.
+        skill: The classifier's accuracy, scaled so that chance is 0.
+    """
+    levels = (np.arange(POINTS) + 0.5) / POINTS
+    points = np.quantile(pool, levels)
+    mean, std = points.mean(), points.std() or pool.std()
+    x, labels = (points - mean) / std, (held_out - mean) / std
+    if len(labels) > POINTS:
+        labels, weights = (
+            weighted_quantiles(labels, weights, levels),
+            np.full(POINTS, weights.sum() / POINTS),
+        )
+    known_shares = [expit(slope * (PLACES[:, None] - x[::4])).mean(axis=1) for slope in SLOPES]
+    places = np.stack([np.interp(1 - SHARES, shares, PLACES) for shares in known_shares])
+    grid = Boundaries(x, SLOPES, places, np.zeros_like(places))
+    known = grid.known(x)
+
+    # Among labels and pool together, the odds that an image is a label are proportional to g.
+    ratio = weights.sum() / len(pool) / known.mean(axis=-1, keepdims=True)
+    odds = ratio * np.maximum(grid.known(labels), ODD_LABEL)
+    log_likelihood = np.log(odds / (1 + odds)) @ weights
+    log_likelihood -= len(pool) * np.log1p(ratio * known).mean(axis=-1)
+
+    log_prior = _share_prior() + _slope_prior(x, known, skill)
+    log_prior += _shape_evidence(x, known, places, len(pool))
+    return Boundaries(points, SLOPES / std, mean + std * places, softmax(log_likelihood + log_prior))
+
+
+def _share_prior() -> Float[np.ndarray, " shares"]:
+    mass = np.r_[CLEAN, np.full(len(SHARES) - 1, (1 - CLEAN) / (len(SHARES) - 1))]
+    return np.log(mass) - MOSTLY_UNKNOWN * np.maximum(SHARES - 0.5, 0)
+
+
+def _slope_prior(x: Scores, known: np.ndarray, skill: float) -> Grid:
+    """Features that tell the known classes apart also tell unknown images from them.
+
+    The separation is the slope in units of the known scores' spread. For two Gaussians it is the
+    distance between their means. Without this prior, the labels cannot tell a small share of
+    distant unknown images from a large share of close ones.
+    """
+    mean = known @ x / known.sum(axis=-1)
+    spread = np.sqrt(np.maximum(known @ x**2 / known.sum(axis=-1) - mean**2, 1e-6))
+    expected = 0.75 + 1.3 * ndtri(np.clip(skill, 0.42, 0.995))
+    log_prior = -0.5 * (np.log(SLOPES * spread / expected) / SEPARATION_SPREAD) ** 2
+    return log_prior - logsumexp(log_prior, axis=0)
+
+
+def _shape_evidence(x: Scores, known: np.ndarray, places: Grid, pool_size: int) -> Grid:
+    """Unknown classes make a mode or a shoulder of their own. Known images make a falling tail."""
+    bandwidth = 0.2 * max(1, 500 / pool_size) ** 0.2
+    density = np.exp(-0.5 * ((PLACES[:, None] - x) / bandwidth) ** 2).mean(axis=1) + 0.01
+    peaks = np.minimum(np.maximum.accumulate(density), np.maximum.accumulate(density[::-1])[::-1])
+    depth_of_gap = np.interp(places, PLACES, 1 - density / peaks)
+
+    unknown_mean = (1 - known) @ x / (1 - known).sum(axis=-1)
+    rise = np.log(np.interp(unknown_mean, PLACES, density) / np.interp(places, PLACES, density))
+    rise[:, 0] = 0  # a clean pool has no unknown images to make a mode
+    return GAP * depth_of_gap + TAIL * np.clip(rise, -1, 0)
+
+
+def weighted_quantiles(values: Scores, weights: Scores, levels: object) -> np.ndarray:
+    order = np.argsort(values, kind="stable")
+    weights = weights[order] + 1e-15
+    middles = (weights.cumsum() - weights / 2) / weights.sum()
+    return np.interp(np.asarray(levels), middles, values[order])

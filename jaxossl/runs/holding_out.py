@@ -1,0 +1,86 @@
+"""Chooses the labels that a network does not train on, so that they stand in for new images."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxossl.calibration import other_source
+from jaxossl.calibration.near_copies import copy_groups, first_of_each, unlike_labels
+from jaxossl.review.copies import mean_colours
+from jaxossl.review.likeness import evenly
+from jaxossl.runs.inputs import Inputs
+from jaxossl.training.rounds import Task
+from jaxossl.vectors import unit
+
+SIDE, POOL_SAMPLE = 12, 2000  # images are compared by their mean colours on a grid of this side
+
+
+@dataclass(frozen=True)
+class Kinship:
+    """What the pixels tell of the labeled images.
+
+    Attributes:
+        groups: Near-copies share a group.
+        like_pool: The labels that may stand in for the pool's known images.
+        notes: Sentences for the user.
+    """
+
+    groups: Int[np.ndarray, " labeled"]
+    like_pool: Bool[np.ndarray, " labeled"]
+    notes: tuple[str, ...] = ()
+
+
+def find_kinship(inputs: Inputs, mirror: bool, on_protocol: bool) -> Kinship:
+    labels = inputs.labels
+    if on_protocol:  # it draws labels and pool at random from one data set
+        return Kinship(np.arange(len(labels)), np.ones(len(labels), bool))
+    sample = evenly(np.arange(len(inputs.pool)), POOL_SAMPLE)
+    labeled = mean_colours(inputs.labeled.images, np.arange(len(labels)), SIDE, mirror)
+    pool = mean_colours(inputs.pool.images, sample, SIDE, mirror) if len(sample) else labeled[:0]
+    centre = np.concatenate([labeled, pool]).mean(axis=0)
+    labeled, pool = unit(labeled - centre), unit(np.random.default_rng(0).permutation(pool) - centre)
+    pool = pool[unlike_labels(pool, labeled, labels)]
+
+    groups = copy_groups(labeled, labels, pool)
+    sources = other_source.compare_sources(labeled, labels, groups, pool)
+    return Kinship(groups, sources.like_pool, sources.notes)
+
+
+def hold_out(
+    task: Task, inputs: Inputs, kinship: Kinship, how_many: Callable[[np.ndarray], np.ndarray]
+) -> Task:
+    """Hide random labeled images in the pool, each with its copies.
+
+    Args:
+        task: With every label.
+        how_many: Gives the number to hide of each class, from the number that it has.
+    """
+    groups, labels, rng = kinship.groups, inputs.labels, np.random.default_rng(task.seed)
+    distinct = np.bincount(labels[first_of_each(groups)])
+    # A few chance look-alikes do not lower the number.
+    counts = how_many(distinct if distinct.sum() < 0.8 * len(labels) else np.bincount(labels))
+    drawn = []
+    for k, count in enumerate(np.minimum(counts, distinct - 1)):
+        rows = rng.permutation(np.flatnonzero(labels == k))
+        rows = rows[first_of_each(groups[rows]) & kinship.like_pool[rows]]
+        drawn.append(rows[: min(count, max(1, len(rows) - 1))])
+    rows = np.sort(np.concatenate(drawn))
+    hidden = np.flatnonzero(np.isin(groups, groups[rows]))
+    visible = task.labels.copy()
+    visible[hidden] = -1
+
+    # An image that was labeled from the pool is usually still in it. Training on that copy would
+    # spoil the held-out image as a stand-in for test images.
+    pixels = {image.tobytes() for image in inputs.labeled.images[hidden]}
+    pool = np.asarray(inputs.pool.images) if pixels else ()
+    in_pool = len(labels) + np.flatnonzero([image.tobytes() in pixels for image in pool])
+    return replace(
+        task,
+        labels=visible,
+        held_out=rows,
+        held_out_labels=labels[rows],
+        held_out_copies=np.r_[np.setdiff1d(hidden, rows), in_pool],
+        hidden_copies=len(hidden) - len(rows),
+    )
