@@ -45,6 +45,9 @@ def import_(
     entry: Annotated[
         str | None, Option(help="Such as state_dict or model; by default the EMA copy.")
     ] = None,
+    slope: Annotated[
+        float | None, Option(help="Of a WideResNet's leaky ReLUs; by default 0.1. 0 is plain ReLU.")
+    ] = None,
     classes: Annotated[
         str | None, Option(help="Names in the order of the outputs, with commas between.")
     ] = None,
@@ -68,6 +71,7 @@ def import_(
         variant,
         out,
         entry=entry,
+        slope=slope,
         classes=None if classes is None else classes.split(","),
         mean=_numbers("--mean", mean),
         std=_numbers("--std", std),

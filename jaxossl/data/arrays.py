@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,22 @@ from jaxossl.data.cache import IN_MEMORY_BYTES, cached_file, file_stamp
 from jaxossl.errors import InputError
 
 BLOCK_BYTES = 8 << 20
+
+
+def is_tensor(values: Any) -> bool:
+    """Whether it is PyTorch's, which is not imported just to ask."""
+    return hasattr(values, "detach")
+
+
+def as_numpy(values: Any) -> np.ndarray:
+    """Any library's array, on any device. Float types that NumPy lacks become float32."""
+    if is_tensor(values):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() and values.itemsize < 4 else values
+    array = np.asanyarray(values)
+    if array.dtype == "V2":  # NumPy saves bfloat16, the upper half of a float32, as plain bytes
+        return (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return array.astype(np.float32) if array.dtype.name.startswith(("bfloat", "float8")) else array
 
 
 def read_rows(array: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:

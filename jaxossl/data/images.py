@@ -1,36 +1,48 @@
 """One image: from a file or an array to the size and channels that a network takes."""
 
-import functools
-from collections.abc import Iterable
+import math
 from dataclasses import dataclass
-from typing import IO
 
 import numpy as np
 from jaxtyping import UInt8
-from PIL import Image, ImageOps
+from PIL import Image
 
+from jaxossl.data import decoding, levels
+from jaxossl.data.decoding import Decoded
+from jaxossl.data.decoding import is_colour as is_colour
+from jaxossl.data.decoding import open_header as open_header
+from jaxossl.data.levels import EIGHT_BITS, SIXTEEN_BITS, Levels, Values
+from jaxossl.data.transparency import on_backdrop, on_contrasting_backdrop
 from jaxossl.errors import InputError
 from jaxossl.storage import storable
 
-MAX_PIXELS = 120_000_000
-# Pillow also opens EPS, by running Ghostscript on it, whatever the file is called.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF")
+PADDING = (124, 116, 104)  # ImageNet's mean colour, which most backbones see as zero
 
 
 @storable
 @dataclass(frozen=True)
 class ImageFormat:
-    """What every image becomes.
+    """What every image becomes. The defaults are those of the papers' protocols.
 
     Attributes:
         size: Height and width in pixels.
         channels: 1 for grey, 3 for colour.
-        crop: The central share of the shorter side to keep. None squashes the whole image.
+        crop: The central share of the shorter side to keep. None keeps the whole image.
+        pad: Whether the whole image is squashed only halfway to a square, and then padded.
+        adaptive: Whether deep pixels follow `levels`, and the backdrop of transparent parts
+            follows the content. Otherwise 16-bit white is 65,535, and the backdrop is white.
+        levels: The values of black and white in the training images. None stretches each deep
+            image by itself, unless its scale is evident.
+        least_contrast: The narrowest range of values in a deep training image.
     """
 
     size: int
     channels: int
     crop: float | None = None
+    pad: bool = False
+    adaptive: bool = False
+    levels: Levels | None = None
+    least_contrast: float = 0.0
 
     def __post_init__(self) -> None:
         if not 1 <= self.size <= 4096:
@@ -45,72 +57,76 @@ class ImageFormat:
         return (self.size, self.size, self.channels)
 
 
-def open_header(file: str | IO[bytes]) -> Image.Image:
-    """Open an image without decoding it, and refuse it if it has too many pixels."""
-    limit = f"the limit is {MAX_PIXELS:,} pixels. Scale it down"
-    try:
-        image = Image.open(file, formats=_available_formats())
-    except Image.DecompressionBombError:
-        raise ValueError(f"too large; {limit}") from None
-    except Image.UnidentifiedImageError:
-        raise ValueError("damaged, or in an unsupported format. Save it as JPEG or PNG") from None
-    if image.width * image.height > MAX_PIXELS:
-        image.close()
-        raise ValueError(f"too large at {image.width} x {image.height}; {limit}")
-    return image
+AS_SEEN = ImageFormat(1, 3, adaptive=True)  # for `flatten`, where there is no model to go by
 
 
-@functools.cache
-def _available_formats() -> tuple[str, ...]:
-    Image.init()
-    return tuple(name for name in _FORMATS if name in Image.OPEN)
+def decode(file: decoding.File) -> Image.Image:
+    """The image upright, in 8-bit grey or RGB, as a format that is not adaptive reads it."""
+    return flatten(decoding.read(file, deep_colour=False))
 
 
-def decode(file: str | IO[bytes]) -> Image.Image:
-    """The image as a viewer shows it: upright, in 8-bit grey or RGB."""
-    with open_header(file) as image:
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        return flatten(image)
+def viewable(image: Image.Image) -> Image.Image:
+    """An opened image for people to look at: upright, in 8 bits, and with its content visible."""
+    return flatten(decoding.upright(image), AS_SEEN)
 
 
-def flatten(image: Image.Image) -> Image.Image:
-    """Any mode to 8-bit grey or RGB, with white behind what is transparent."""
-    if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion clips at 255, which turns a 16-bit image white.
-        pixels = np.asarray(image)
-        white = white_level([pixels]) if image.mode == "F" else 65535
-        return Image.fromarray(to_uint8(pixels, white))
+def pixels_of(image: Image.Image) -> np.ndarray:
+    """An opened image as an upright array (H, W, C), with its depth and its transparency."""
+    decoded = decoding.upright(image)
+    if not decoding.is_deep(decoded):
+        opaque = "RGB" if is_colour(decoded) else "L"
+        decoded = decoded.convert("RGBA" if decoded.has_transparency_data else opaque)
+    return np.atleast_3d(np.asarray(decoded))
+
+
+def flatten(
+    image: Decoded, format: ImageFormat | None = None, values: Values | None = None
+) -> Image.Image:
+    """Any depth and mode to 8-bit grey or RGB, with a backdrop behind what is transparent.
+
+    Args:
+        values: Those of the whole array that a deep image comes from, which has one scale.
+
+    Raises:
+        ValueError: If the pixels are on another scale than the format's.
+    """
+    if isinstance(image, np.ndarray) or decoding.is_deep(image):
+        image = _as_image(in_8_bits(np.atleast_3d(np.asarray(image)), format, values))
+    elif format and format.levels:
+        levels.levels_for(None, format.levels)
     mode = "RGB" if is_colour(image) else "L"
     if image.has_transparency_data:
-        backdrop = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(backdrop, image.convert("RGBA"))
+        adaptive = format and format.adaptive
+        image = on_contrasting_backdrop(image) if adaptive else on_backdrop(image, 255)
     return image if image.mode == mode else image.convert(mode)
 
 
-def is_colour(image: Image.Image) -> bool:
-    return image.mode not in ("1", "L", "LA", "F") and not image.mode.startswith("I")
+def in_8_bits(pixels: np.ndarray, format: ImageFormat | None, values: Values | None) -> np.ndarray:
+    """Deep pixels (..., C) as uint8. For an adaptive format without levels, give one image."""
+    if format is None or not format.adaptive:
+        in_file = values is None and pixels.dtype.kind != "f"
+        fixed = SIXTEEN_BITS if in_file else fixed_levels(pixels, values or Values.of([pixels]))
+        return levels.to_uint8(pixels, fixed)
+
+    colours, alpha = pixels[..., :3], pixels[..., 3:]
+    values = values or Values.of([colours])
+    if values.low > values.high:
+        raise ValueError("every pixel is NaN or infinite")
+    if format.levels:
+        chosen = levels.levels_for(values, format.levels)
+    else:
+        own = Values.of([colours])
+        is_8_bits = values.widened or values.usual_levels() == EIGHT_BITS
+        chosen = levels.fit_levels([values if is_8_bits else own], [levels.solid_extent(colours)])
+    opacity = levels.to_uint8(alpha, (0, float(alpha.max(initial=0)) or 1))
+    return np.concatenate([levels.to_uint8(colours, chosen), opacity], axis=-1)
 
 
-def white_level(blocks: Iterable[np.ndarray]) -> int:
-    """The value that stands for white in an array given in blocks, if its range leaves no doubt."""
-    low, high, whole, floats = np.inf, -np.inf, True, False
-    for block in blocks:
-        low, high = np.minimum(low, block.min()), np.maximum(high, block.max())
-        floats = block.dtype.kind == "f"
-        whole = whole and (not floats or np.array_equal(block, np.rint(block)))
-    if floats and low >= -1e-3 and high <= 1 + 1e-3:
-        return 1
-    if whole and low >= 0 and high <= 255:
-        return 255
-    found = "hold NaN" if np.isnan(high) else f"run from {low:g} to {high:g}"
-    raise ValueError(f"pixels {found}. Give uint8, or floats from 0 to 1 with no normalisation")
-
-
-def to_uint8(pixels: np.ndarray, white: int) -> UInt8[np.ndarray, "..."]:
-    if white == 255:
-        return pixels.astype(np.uint8, copy=False)
-    return np.rint(pixels.astype(np.float32) * (255 / white)).clip(0, 255).astype(np.uint8)
+def fixed_levels(pixels: np.ndarray, values: Values) -> Levels:
+    """The levels of an array in a format that is not adaptive."""
+    if found := SIXTEEN_BITS if pixels.dtype == np.uint16 else values.usual_levels():
+        return found
+    raise ValueError(f"pixels run {values}, {levels.mismatch(EIGHT_BITS)}")
 
 
 def conform(image: Image.Image, format: ImageFormat) -> UInt8[np.ndarray, "size size channels"]:
@@ -120,9 +136,20 @@ def conform(image: Image.Image, format: ImageFormat) -> UInt8[np.ndarray, "size 
         image = image.convert("L")
     if image.size != size:
         box = None if format.crop is None else _central_box(image.size, format.size, format.crop)
+        sides = _half_squashed(image.size, format.size) if format.pad else size
         # The gap first averages blocks of a photo that shrinks sixfold or more, which is faster.
-        image = image.resize(size, Image.Resampling.BICUBIC, box, reducing_gap=3.0)
+        image = image.resize(sides, Image.Resampling.BICUBIC, box, reducing_gap=3.0)
+    if image.size != size:
+        square = Image.new("RGB", size, PADDING).convert("RGB" if format.channels == 3 else "L")
+        square.paste(image, ((format.size - image.width) // 2, (format.size - image.height) // 2))
+        image = square
     return np.broadcast_to(np.atleast_3d(np.asarray(image)), format.shape)
+
+
+def _half_squashed(sides: tuple[int, int], size: int) -> tuple[int, int]:
+    """The sides at the square root of their ratio. Padding alone would leave few pixels."""
+    width, height = (max(1, round(size * math.sqrt(side / max(sides)))) for side in sides)
+    return width, height
 
 
 def _central_box(
@@ -138,5 +165,14 @@ def _central_box(
     return left, top, right, bottom
 
 
+def from_array(pixels: np.ndarray) -> Decoded:
+    """An array (H, W, C) in the form that a file of the same pixels is decoded to."""
+    return _as_image(pixels) if pixels.dtype == np.uint8 else pixels
+
+
 def from_pixels(pixels: UInt8[np.ndarray, "height width channels"]) -> Image.Image:
-    return flatten(Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels))
+    return flatten(_as_image(pixels))
+
+
+def _as_image(pixels: UInt8[np.ndarray, "height width channels"]) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)

@@ -14,6 +14,7 @@ import PIL
 
 from jaxossl.data.arrays import BLOCK_BYTES, hash_array
 from jaxossl.data.cache import IN_MEMORY_BYTES, cached_file
+from jaxossl.data.depth import check_scale
 from jaxossl.data.images import ImageFormat
 from jaxossl.data.listing import Listing
 from jaxossl.data.stores import ArrayStore
@@ -58,6 +59,7 @@ class ImageSet:
 
 def load(source: Listing, format: ImageFormat | None) -> ImageSet:
     shape, dtype = _row_layout(source, format)
+    check_scale(source, format)
     size = len(source) * math.prod(shape)
     encoded = np.array([store.encoded for store in source.stores], bool)[source.store_ids].sum()
     if (whole := _array_in_format(source, format)) is not None:
@@ -83,8 +85,8 @@ def batches(source: Listing, format: ImageFormat | None, size: int) -> Iterator[
 def _array_in_format(source: Listing, format: ImageFormat | None) -> np.ndarray | None:
     """A read-only view of the caller's own array, if that is already what they ask for."""
     match source.stores:
-        case (ArrayStore(array=array),) if format and not isinstance(array, np.memmap):
-            fits = array.dtype == np.uint8 and array.shape[1:] == format.shape
+        case (ArrayStore(array=array) as store,) if format and not isinstance(array, np.memmap):
+            fits = array.ndim == 4 and store.is_in(format)
             if fits and np.array_equal(source.rows, np.arange(len(array))):
                 return np.broadcast_to(array, array.shape)
     return None

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxossl.data import loading
+from jaxossl.data.depth import with_levels
 from jaxossl.data.images import ImageFormat
 from jaxossl.data.listing import Listing
 from jaxossl.data.loading import ImageSet
@@ -14,6 +15,10 @@ from jaxossl.errors import InputError
 
 class Source(Listing):
     """Images and their labels, wherever they are stored."""
+
+    def native_format(self) -> ImageFormat:
+        """The typical size and channels, with levels fitted to these images."""
+        return with_levels(super().native_format(), self)
 
     def load(self, format: ImageFormat | None) -> ImageSet:
         """Every readable image, memory-mapped if there are many. Embeddings take format None."""

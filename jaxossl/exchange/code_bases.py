@@ -15,7 +15,7 @@ from jaxossl.models.heads import Linear, Mlp
 from jaxossl.models.open_heads import KnownOutputs, Matching, OneVsAll
 from jaxossl.models.pretrained import IMAGENET_MEAN, IMAGENET_STD
 from jaxossl.models.resnet import ResNet
-from jaxossl.models.wideresnet import WideResNet
+from jaxossl.models.wideresnet import SLOPE, WideResNet
 from jaxossl.scores.detectors import Softmax
 from jaxossl.scores.from_heads import NovelOutputs, OneVsAllRejection
 
@@ -72,7 +72,7 @@ def size_of(weights: Weights, key: str, axis: int = 0) -> int:
     return weights[key].shape[axis]
 
 
-def layout_of(variant: str, weights: Weights) -> Layout:
+def layout_of(variant: str, weights: Weights, slope: float = SLOPE) -> Layout:
     """Read the sizes off the weights, and the detector off the heads that are there."""
     if variant == TEACHER:
         backbone = ResNet(18, size_of(weights, "layer1.0.conv1.weight"), small_stem=True)
@@ -85,7 +85,7 @@ def layout_of(variant: str, weights: Weights) -> Layout:
     width = max(1, size_of(weights, "block1.layer.0.conv1.weight") // 16)
     found = (re.match(r"block\d\.layer\.(\d\d?)\.", key) for key in weights)
     depth = 6 * (1 + max(int(match[1]) for match in found if match)) + 4
-    name, wide = f"wrn-{depth}-{width}-{variant.lower()}", WideResNet(depth, width, variant)
+    name, wide = f"wrn-{depth}-{width}-{variant.lower()}", WideResNet(depth, width, variant, slope)
 
     heads: dict[str, nn.Module]
     if "pos_head.weight" in weights:  # SCOMatch, whose fc is never trained

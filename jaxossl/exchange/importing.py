@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,18 @@ import numpy as np
 from jaxossl import storage
 from jaxossl.data import ImageFormat, open_source
 from jaxossl.data.labels import clean_name
+from jaxossl.data.levels import EIGHT_BITS
 from jaxossl.errors import InputError
 from jaxossl.exchange import calibration
 from jaxossl.exchange.checkpoints import Checkpoint, read_checkpoint
 from jaxossl.exchange.code_bases import TEACHER, CodeBase, Layout, code_base, layout_of, size_of
-from jaxossl.exchange.names import DISCARDED, from_torch
+from jaxossl.exchange.names import DISCARDED, Weights, from_torch
 from jaxossl.exchange.state_dict import WHITENING
 from jaxossl.methods.wad import teacher
 from jaxossl.models import whitening
 from jaxossl.models.network import Model, Network
 from jaxossl.models.scaling import Standardise
+from jaxossl.models.wideresnet import SLOPE
 from jaxossl.predictor import Predictor
 from jaxossl.runs import folder as run_folder
 from jaxossl.runs.backbone import LARGEST_SIDE, SMALLEST_SIDE
@@ -38,6 +41,7 @@ def import_checkpoint(
     out: str | Path,
     *,
     entry: str | None = None,
+    slope: float | None = None,
     classes: Sequence[str] | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
@@ -56,12 +60,17 @@ def import_checkpoint(
     size = about.get("size", SIDE) if image_size is None else image_size
     if not SMALLEST_SIDE <= size <= LARGEST_SIDE:
         raise InputError(f"--image-size is {size}. Give {SMALLEST_SIDE} to {LARGEST_SIDE}.")
+    if slope is not None and (base.variant == TEACHER or not 0 <= slope < 1):
+        raise InputError(
+            f"--slope is {slope:g}. For a WideResNet, give 0 (plain ReLUs) or more, and less than "
+            "1. For a teacher, leave it out."
+        )
     try:
-        layout, channels, variables = _read_network(checkpoint, base.variant, size)
+        layout, channels, variables = _read_network(checkpoint, base.variant, size, slope)
     except InputError as error:
         raise InputError(f"{path}: {error} {_remedy(checkpoint, base.variant)}") from error
 
-    format = ImageFormat(size, channels, about.get("crop"))
+    format = _format(about, size, channels)
     scaling, constants = _scaling(checkpoint, base, format, mean, std, whiten)
     network = Network(layout.backbone, tuple(layout.heads.items()), scaling)
     model = Model(network, {**variables, "constants": {"scaling": constants}})
@@ -100,13 +109,26 @@ def import_checkpoint(
     return load_predictor(out)
 
 
+def _format(about: dict[str, Any], size: int, channels: int) -> ImageFormat:
+    """As `jaxossl export` recorded it. The code bases train on 8-bit images."""
+    if "size" not in about:
+        return ImageFormat(size, channels, adaptive=True, levels=EIGHT_BITS)
+    recorded = {
+        field.name: about[field.name] for field in fields(ImageFormat) if field.name in about
+    }
+    levels = about.get("levels") and tuple(about["levels"])
+    return ImageFormat(**recorded | {"size": size, "channels": channels, "levels": levels})
+
+
 def _read_network(
-    checkpoint: Checkpoint, variant: str, size: int
+    checkpoint: Checkpoint, variant: str, size: int, slope: float | None
 ) -> tuple[Layout, int, dict[str, Any]]:
     weights = checkpoint.weights
     if (written := checkpoint.about.get("variant", variant)) != variant:
         raise InputError(f"It was exported from variant {written}, not {variant}.")
-    layout, channels = layout_of(variant, weights), size_of(weights, "conv1.weight", axis=1)
+    slope = checkpoint.about.get("slope") if slope is None else float(slope)
+    layout = layout_of(variant, weights, SLOPE if slope is None else slope)
+    channels = size_of(weights, "conv1.weight", axis=1)
     if variant != TEACHER and layout.classes < 2:
         raise InputError("Its classifier has fewer than two classes.")
     if channels not in (1, 3):
@@ -119,12 +141,26 @@ def _read_network(
         raise InputError(f"{layout.name} has no place for the key {extra[0]}.")
     if unused:
         log.info("Not used: %s.", ", ".join(dict.fromkeys(key.split(".")[0] for key in unused)))
-    if variant in ("A", "D") and variant != _likely_variants(checkpoint)[0]:
-        log.warning(
-            f"Going by num_batches_tracked, this is not variant {variant}. A and D have the same "
-            "weights but compute different functions, so check the accuracy."
-        )
+    if variant in ("A", "D") and "variant" not in checkpoint.about:
+        _warn_of_look_alikes(checkpoint, variant, slope)
     return layout, channels, variables
+
+
+def _warn_of_look_alikes(checkpoint: Checkpoint, variant: str, slope: float | None) -> None:
+    """A, D and the original network have the same keys and shapes, but are different functions."""
+    likely = _likely_variants(checkpoint)[0]
+    is_no_known_code_base = likely == "D" and _has_stock_batch_norm(checkpoint.weights)
+    if variant != likely:
+        log.warning(
+            f"Going by its BatchNorm layers, this is not variant {variant} but {likely}. They have "
+            "the same keys but compute different functions, so check the accuracy."
+        )
+    if is_no_known_code_base and slope is None:
+        log.warning(
+            "These weights do not come from DS3L's or WAD's network, and no file records the "
+            f"activation. This import assumes LeakyReLU({SLOPE}). If the network has plain ReLUs, "
+            "as the original WideResNet does, import it with --variant D --slope 0."
+        )
 
 
 def _likely_variants(checkpoint: Checkpoint) -> list[str]:
@@ -135,7 +171,14 @@ def _likely_variants(checkpoint: Checkpoint) -> list[str]:
         return [TEACHER]
     if "conv1.bias" in weights:
         return ["C" if "block1.layer.0.conv1.bias" in weights else "B"]
-    return ["A", "D"] if "bn1.num_batches_tracked" in weights else ["D", "A"]
+    # A never reads these layers, so training leaves their biases at 0.
+    is_unread = not any(weights.get(f"{name}.bias", np.zeros(1)).any() for name in DISCARDED)
+    return ["A", "D"] if is_unread and _has_stock_batch_norm(weights) else ["D", "A"]
+
+
+def _has_stock_batch_norm(weights: Weights) -> bool:
+    """DS3L and WAD have their own, without PyTorch's counter."""
+    return "bn1.num_batches_tracked" in weights
 
 
 def _remedy(checkpoint: Checkpoint, variant: str) -> str:

@@ -5,6 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from jaxtyping import Array, Float, UInt8
 from jaxossl import hosts, memory, runtime, storage
 from jaxossl.data import ImageSet, Source
 from jaxossl.data.cache import database
+from jaxossl.data.depth import check_scale, deep_sample
+from jaxossl.data.levels import EIGHT_BITS
 from jaxossl.data.loading import Damage, image_set
 from jaxossl.models.network import Model
 from jaxossl.models.pretrained import Pretrained
@@ -36,7 +39,13 @@ def embed_source(source: Source, pretrained: Pretrained) -> ImageSet:
 
     Every host must make the same call. They share the work, and all get the same features.
     """
-    model, keys, path = pretrained.model(), source.content_keys(), _cache_path(pretrained)
+    format = pretrained.format
+    check_scale(source, format)
+    if format.adaptive and format.levels is None and not deep_sample(source):
+        # The same pixels as in a run on ordinary images, so the two share their features.
+        pretrained = replace(pretrained, format=replace(format, levels=EIGHT_BITS))
+    keys = source.gather(lambda store, rows: store.feature_keys(rows))
+    model, path = pretrained.model(), _cache_path(pretrained)
     hosts.check_same((keys, path.name))
     pixels = jax.ShapeDtypeStruct((1, *pretrained.format.shape), np.uint8)
     features = np.zeros((len(source), _features.eval_shape(model, pixels).shape[1]), np.float32)
@@ -135,7 +144,8 @@ def _embed(
 def _cache_path(pretrained: Pretrained) -> Path:
     """One file for each backbone, weights and image format."""
     arrays: dict[str, np.ndarray] = {}
-    description = storage.describe((_CACHE_VERSION, pretrained.model(), pretrained.format), arrays)
+    format = replace(pretrained.format, least_contrast=0.0)  # which changes no pixel
+    description = storage.describe((_CACHE_VERSION, pretrained.model(), format), arrays)
     digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
     for name in sorted(arrays):
         digest.update(arrays[name].data)

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -56,13 +56,26 @@ RENAMES = (
 
 @dataclass(frozen=True)
 class Pretrained:
-    """A backbone with its weights. It takes images in `format` as (x/255 − mean)/std."""
+    """A backbone with its weights. It takes images in `format` as (x/255 − mean)/std.
+
+    Attributes:
+        published_crop: The central share of an image that its publisher evaluates on.
+    """
 
     backbone: nn.Module
     variables: Variables
     format: ImageFormat
     mean: Float[np.ndarray, " 3"]
     std: Float[np.ndarray, " 3"]
+    published_crop: float | None = None
+
+    def as_published(self) -> "Pretrained":
+        """The same weights behind the publisher's centre crop, which the papers' protocols use."""
+        backbone = self.backbone
+        if isinstance(backbone, VisionTransformer):
+            backbone = backbone.clone(resize_to_patches=False)
+        format = ImageFormat(self.format.size, 3, self.published_crop)
+        return replace(self, backbone=backbone, format=format)
 
     def model(self) -> Model:
         """The backbone behind its input scaling, without heads. It takes images in [0, 1]."""
@@ -82,6 +95,7 @@ def load_pretrained(name: str | Path, image_size: int | None = None) -> Pretrain
         config = json.loads(_find(name, CONFIG).read_bytes())
         backbone = _backbone(name, config)
         size, crop, mean, std = _preprocessing(name, config)
+        mean, std = (np.broadcast_to(np.float32(values), 3).copy() for values in (mean, std))
         size = size if image_size is None else image_size
         if size < (least := getattr(backbone, "patch", 1)):
             raise InputError(f"{name} cannot see images of {size} pixels. Use at least {least}.")
@@ -94,8 +108,8 @@ def load_pretrained(name: str | Path, image_size: int | None = None) -> Pretrain
             f"The files of backbone {name} are damaged or do not belong together ({error!r}). "
             "Download them again."
         ) from error
-    mean, std = (np.asarray(values, np.float32) for values in (mean, std))
-    return Pretrained(backbone, variables, ImageFormat(size, 3, crop), mean, std)
+    format = ImageFormat(size, 3, pad=True, adaptive=True)
+    return Pretrained(backbone, variables, format, mean, std, crop)
 
 
 def _find(name: str | Path, file: str) -> Path:
@@ -141,6 +155,7 @@ def _backbone(name: str | Path, config: dict[str, Any]) -> nn.Module:
             patch=config["patch_size"],
             layer_scale=dino,
             epsilon=config["layer_norm_eps"],
+            resize_to_patches=True,
         )
     for depth, blocks in BLOCKS_PER_STAGE.items():
         if family == f"resnet{depth}":
@@ -165,17 +180,24 @@ def _preprocessing(name: str | Path, config: dict[str, Any]) -> tuple[int, float
     if timm := config.get("pretrained_cfg"):
         return timm["input_size"][-1], timm["crop_pct"], timm["mean"], timm["std"]
 
-    folder = Path(name).expanduser()
+    folder, is_vit = Path(name).expanduser(), config["model_type"] == "vit"
+    usual = (0.5, 0.5) if is_vit else (IMAGENET_MEAN, IMAGENET_STD)
     if folder.is_dir() and not (folder / PREPROCESSING).exists():
-        if config["model_type"] == "vit":
-            return config["image_size"], 1.0, (0.5,) * 3, (0.5,) * 3
-        return 224, 0.875, IMAGENET_MEAN, IMAGENET_STD
+        return (config["image_size"], 1.0, *usual) if is_vit else (224, 0.875, *usual)
 
     settings = json.loads(_find(name, PREPROCESSING).read_bytes())
-    size, crop = _side(settings["size"]), settings.get("crop_pct") or 1.0
+    size, crop = _side(settings.get("size") or 224), settings.get("crop_pct") or 1.0
     if settings.get("do_center_crop"):
         size, crop = _side(settings["crop_size"]), min(1.0, _side(settings["crop_size"]) / size)
-    return size, crop, settings["image_mean"], settings["image_std"]
+    # transformers computes (pixel * factor - mean) / std, from pixels of 0 to 255.
+    factor = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
+    mean, std = 0, 1
+    if settings.get("do_normalize", True):
+        mean, std = settings.get("image_mean", usual[0]), settings.get("image_std", usual[1])
+    if settings.get("do_flip_channel_order"):
+        raise InputError(f"Backbone {name} takes BGR images. Pass its embeddings as an .npz.")
+    offset = 1 if settings.get("rescale_offset") and settings.get("do_rescale", True) else 0
+    return size, crop, np.add(mean, offset) / (255 * factor), np.divide(std, 255 * factor)
 
 
 def _side(size: int | dict[str, int]) -> int:

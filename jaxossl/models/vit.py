@@ -65,9 +65,11 @@ class VisionTransformer(nn.Module):
     """Maps images to their class token after the last LayerNorm, in the dtype of its input.
 
     Attributes:
-        patch: Side of a patch in pixels. Pixels past the last whole patch are not seen.
+        patch: Side of a patch in pixels.
         layer_scale: A learned factor for each channel of each branch, as in DINOv2.
         epsilon: Of every LayerNorm.
+        resize_to_patches: Shrink the images to whole patches. Otherwise pixels past the last
+            whole patch are not seen.
     """
 
     width: int = 384
@@ -77,6 +79,7 @@ class VisionTransformer(nn.Module):
     patch: int = 14
     layer_scale: bool = True
     epsilon: float = 1e-6
+    resize_to_patches: bool = False
 
     @nn.compact
     def __call__(
@@ -84,7 +87,10 @@ class VisionTransformer(nn.Module):
     ) -> Float[Array, "batch width"]:
         batch, height, width, channels = images.shape
         rows, columns = height // self.patch, width // self.patch
-        x = images[:, : rows * self.patch, : columns * self.patch]
+        seen = batch, rows * self.patch, columns * self.patch, channels
+        if self.resize_to_patches and seen != images.shape:
+            images = jax.image.resize(images, seen, "cubic")
+        x = images[:, : seen[1], : seen[2]]
         x = x.reshape(batch, rows, self.patch, columns, self.patch * channels).swapaxes(2, 3)
         x = _dense(x.reshape(batch, rows * columns, -1), self.width, "patches")
 

@@ -10,7 +10,7 @@ from jaxossl.models.normalisation import batch_norm
 from jaxossl.models.shapes import Maps
 from jaxossl.storage import storable
 
-SLOPE = 0.1
+SLOPE = 0.1  # of the leaky ReLUs, in all four variants' code bases
 
 
 class Variant(NamedTuple):
@@ -35,11 +35,12 @@ class Block(nn.Module):
     features: int
     stride: int
     variant: Variant
+    slope: float
 
     @nn.compact
     def __call__(self, x: Maps, train: bool) -> Maps:
         def activate(x: Maps, name: str) -> Maps:
-            return batch_norm(x, train, name, epsilon=self.variant.epsilon, slope=SLOPE)
+            return batch_norm(x, train, name, epsilon=self.variant.epsilon, slope=self.slope)
 
         def conv(x: Maps, name: str, kernel: int = 3, stride: int = 1) -> Maps:
             return Conv(self.features, kernel, stride, self.variant.block_bias, name=name)(x, train)
@@ -59,11 +60,15 @@ class WideResNet(nn.Module):
 
     Every variant keeps BatchNorm statistics at momentum 0.9: the 0.999 of A to C needs thousands
     of steps to settle, and changes no output in training.
+
+    Attributes:
+        slope: Of the activations below zero. 0 gives the plain ReLUs of the original network.
     """
 
     depth: int = 28
     width: int = 2
     variant: str = "D"
+    slope: float = SLOPE
 
     @nn.compact
     def __call__(self, x: Maps, train: bool = False) -> Float[Array, "batch features"]:
@@ -73,6 +78,7 @@ class WideResNet(nn.Module):
             for index in range((self.depth - 4) // 6):
                 stride = 2 if group > 1 and index == 0 else 1
                 features = 8 * 2**group * self.width
-                x = Block(features, stride, variant, name=f"block{group}_{index}")(x, train)
-        x = batch_norm(x, train, "bn1", epsilon=variant.last_epsilon, slope=SLOPE)
+                block = Block(features, stride, variant, self.slope, name=f"block{group}_{index}")
+                x = block(x, train)
+        x = batch_norm(x, train, "bn1", epsilon=variant.last_epsilon, slope=self.slope)
         return x.mean(axis=(1, 2))

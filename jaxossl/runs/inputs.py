@@ -10,6 +10,7 @@ import flax.linen as nn
 import numpy as np
 
 from jaxossl.data import ImageFormat, ImageSet, Source, Split
+from jaxossl.data.depth import with_levels
 from jaxossl.data.labels import class_numbers
 from jaxossl.errors import InputError
 from jaxossl.evaluation.scored import Scored
@@ -75,20 +76,30 @@ class Inputs:
         return replace(pool, images=replace(self.pool, labels=labels))
 
 
-def load_inputs(config: Config, split: Split) -> Inputs:
-    """The backbone comes first, so that a wrong one is refused before any image is decoded."""
-    backbone = choose_backbone(config, split)
+def load_inputs(config: Config, split: Split, adaptive: bool = True) -> Inputs:
+    """The backbone comes first, so that a wrong one is refused before any image is decoded.
+
+    Args:
+        adaptive: False reads pixels as a protocol does, for a run that was begun that way.
+    """
+    backbone, adaptive = choose_backbone(config, split), adaptive and config.protocol is None
     module, pretrained, format = None, None, None
     if backbone.kind == "pretrained":
         if backbone.frozen:
             log.info("Photos: embedding each once with %s, which stays frozen.", backbone.name)
         pretrained = load_pretrained(backbone.name, backbone.image_size)
+        if adaptive:
+            format = with_levels(pretrained.format, split.labeled, split.pool)
+            pretrained = replace(pretrained, format=format)
+        else:
+            pretrained = pretrained.as_published()
         module, format = pretrained.backbone, pretrained.format
     elif backbone.kind == "untrained":
         assert backbone.image_size is not None
         own = config.own_backbone
         module = build_backbone(backbone.name) if own is None else own
         format = ImageFormat(backbone.image_size, split.native_format().channels)
+        format = with_levels(format, split.labeled, split.pool) if adaptive else format
 
     def load(source: Source) -> ImageSet:
         if backbone.frozen and pretrained:

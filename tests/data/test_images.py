@@ -124,7 +124,7 @@ def test_a_huge_image_is_refused_from_its_header(save, side):
 )
 def test_an_array_with_no_clear_meaning_is_refused(array, message):
     with pytest.raises(InputError, match=message):
-        open_source(array, labeled=False)
+        load(array)
 
 
 def test_a_format_is_stored_with_a_model(tmp_path):

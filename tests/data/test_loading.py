@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from jaxossl.data import ImageFormat, arrays, images, loading, open_source
+from jaxossl.data import ImageFormat, arrays, decoding, loading, open_source
 from jaxossl.errors import InputError
 
 FORMAT = ImageFormat(4, 3)
@@ -29,8 +29,8 @@ def pool(tmp_path, save, monkeypatch):
 @pytest.fixture
 def decoded(monkeypatch):
     """The files that were decoded with success."""
-    files, decode = [], images.decode
-    monkeypatch.setattr(images, "decode", lambda file: (decode(file), files.append(file))[0])
+    files, read = [], decoding.read
+    monkeypatch.setattr(decoding, "read", lambda file, **_: (read(file), files.append(file))[0])
     return files
 
 
@@ -76,11 +76,11 @@ def test_an_edit_is_noticed_even_with_the_old_date(pool, save):
 
 
 def test_a_passing_read_error_is_not_remembered(pool, monkeypatch):
-    def fail(file):
+    def fail(file, **_):
         raise OSError(5, "Input/output error")
 
     with monkeypatch.context() as patch:
-        patch.setattr(images, "decode", fail)
+        patch.setattr(decoding, "read", fail)
         assert len(load(pool).skipped) == 10
     assert len(load(pool).skipped) == 2
 
@@ -137,10 +137,10 @@ def run(script, *arguments):
 def test_a_kill_while_decoding_leaves_nothing_wrong_behind(pool, tmp_path):
     script = """
 import os
-from jaxossl.data import images, loading
+from jaxossl.data import decoding, loading
 loading.UNCACHED_FILES = 0
-decode = images.decode
-images.decode = lambda file: os.kill(os.getpid(), 9) if file.endswith("8.png") else decode(file)
+read = decoding.read
+decoding.read = lambda file, **_: os.kill(os.getpid(), 9) if file.endswith("8.png") else read(file)
 open_source(sys.argv[1], True).load(ImageFormat(4, 3))
 """
     assert run(script, pool).returncode == -signal.SIGKILL

@@ -9,7 +9,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxossl.data import ImageFormat, Protocol, images, protocol_split, save_split
+from jaxossl.data import ImageFormat, Protocol, decoding, protocol_split, save_split
 from jaxossl.data.sampling import pool_counts
 from jaxossl.errors import InputError
 
@@ -157,8 +157,8 @@ def test_classes_are_found_by_name_where_the_data_has_names_and_else_by_id(tmp_p
 def test_only_the_drawn_outside_images_are_decoded(tmp_path, save, data, monkeypatch):
     for number in range(40):
         save(f"{'ab'[number % 2]}/{number}.png", 200 + number % 2)
-    decoded, decode = [], images.decode
-    monkeypatch.setattr(images, "decode", lambda file: decoded.append(file) or decode(file))
+    decoded, read = [], decoding.read
+    monkeypatch.setattr(decoding, "read", lambda file, **_: decoded.append(file) or read(file))
     sources = [str(tmp_path / "a"), str(tmp_path / "b")]
     split = protocol_split(dataclasses.replace(SMALL, unknown_sources=sources), 0, data)
     pixels = split.pool.load(FORMAT).images[:, 1, 1, 0]

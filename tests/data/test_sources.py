@@ -92,8 +92,8 @@ def test_the_native_format_is_the_typical_one_and_survives_damage(tmp_path, save
     for number, size in enumerate([(10, 20), (40, 30), (900, 900)]):
         save(f"{number}.png", size=size)
     (tmp_path / "bad.png").write_text("damaged")
-    assert open_source(tmp_path, labeled=False).native_format() == ImageFormat(30, 3)
-    assert open_source(stack(1), labeled=False).native_format() == ImageFormat(8, 1)
+    assert open_source(tmp_path, labeled=False).native_format().shape == (30, 30, 3)
+    assert open_source(stack(1), labeled=False).native_format().shape == (8, 8, 1)
 
 
 def test_content_keys_follow_content_and_not_names(tmp_path, save):

@@ -38,7 +38,7 @@ def test_a_stock_data_set_is_prepared_and_read_directly_and_by_protocol(
     assert capsys.readouterr().out == ""
 
     source = open_source("tfds:mnist:train", labeled=True)
-    assert source.native_format() == GREY
+    assert source.native_format().shape == GREY.shape
     loaded = source.load(GREY)
     assert pairs(loaded.images, loaded.labels) == pairs(*parts["train"])
     assert len(set(source.content_keys())) == 600

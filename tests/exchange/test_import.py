@@ -93,6 +93,43 @@ def test_a_code_base_names_a_variant_and_its_input_scaling(name, variant, mean, 
     assert model.variables["constants"]["scaling"]["mean"][0] == np.float32(mean)
 
 
+@pytest.mark.parametrize("has", "AD")
+@pytest.mark.parametrize("given", "AD")
+def test_a_and_d_are_told_apart_by_the_layers_that_a_never_trains(has, given, bring, caplog):
+    weights = published_keys("A")  # with PyTorch's own BatchNorm, as the original network has it
+    for group in (2, 3) if has == "A" else ():
+        weights[f"block{group}.layer.0.bn1.bias"][:] = 0
+    bring(weights, given)
+    assert (f"not variant {given} but {has}" in caplog.text) == (has != given)
+    assert ("--variant D --slope 0" in caplog.text) == (has == "D")
+
+
+def test_the_slope_survives_export_and_import(bring, tmp_path, caplog):
+    bring(published_keys("A"), "D", slope=0)
+    assert "--slope" not in caplog.text and "not variant" not in caplog.text
+    export(tmp_path / "run0", "torch", out := tmp_path / "w.safetensors")
+    back = import_checkpoint(out, "D", tmp_path / "back")
+    assert back.model.network.backbone == WideResNet(10, 1, "D", slope=0)
+    assert back.format == jaxossl.load(tmp_path / "run0").format
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slope", [0, 0.01])
+def test_another_slope_gives_pytorchs_logits(slope, bring):
+    torch = pytest.importorskip("torch")
+    from jaxossl.crosscheck import networks
+
+    weights, net = published_keys("A"), networks.WideResNet(3, 10, 1, "D").eval()
+    net.load_state_dict({key: torch.from_numpy(array) for key, array in weights.items()})
+    for module in list(net.modules()):
+        if hasattr(module, "relu"):
+            module.relu = torch.nn.LeakyReLU(slope) if slope else torch.nn.ReLU()
+    images = made.pixels(4) / np.float32(255)
+    expected = net(torch.from_numpy(images).permute(0, 3, 1, 2)).detach()
+    model = bring(weights, "D", slope=slope, mean=[0], std=[1])
+    np.testing.assert_allclose(model.logits(images), expected, rtol=1e-4, atol=1e-5)
+
+
 def test_the_moving_average_is_preferred_and_another_entry_can_be_chosen(bring):
     live, average = published_keys("C", seed=1), published_keys("C", seed=2)
     weights = {f"model.module.backbone.{key}": array for key, array in live.items()}
@@ -109,7 +146,7 @@ def test_the_moving_average_is_preferred_and_another_entry_can_be_chosen(bring):
     ("has", "given", "change", "message"),
     [
         ("C", "A", {}, r"no place for the key \S+\.bias.*--variant C"),
-        ("A", "C", {}, r"conv1\.bias is missing.*--variant A or D"),
+        ("A", "C", {}, r"conv1\.bias is missing.*--variant (A or D|D or A)"),
         ("B", "D", {}, r"fc\.weight is missing.*--variant B"),
         ("D", "wad-teacher", {}, r"layer1\.0\.conv1\.weight is missing.*--variant D or A"),
         ("D", "D", {"block2.layer.0.conv2.weight": (32, 16, 3, 3)}, r"0\.conv2\.weight has shape"),
@@ -130,6 +167,7 @@ def test_a_wrong_variant_or_shape_names_the_key(has, given, change, message, bri
         ({"classes": ["a", "b"]}, "Give 3 different names"),
         ({"classes": ["a", "b", "a"]}, "Give 3 different names"),
         ({"mean": [125.3, 123.0, 113.9]}, "pixels from 0 to 1"),
+        ({"slope": -0.1}, "--slope is -0.1"),
         ({"std": [0.0]}, "above 0"),
         ({"std": [0.2, 0.2]}, "3 channels"),
         ({"labeled": (made.pixels(30), ["x", "y"] * 15)}, "has 0 images of the classes 0, 1, 2"),

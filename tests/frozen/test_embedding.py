@@ -76,6 +76,24 @@ def test_the_cache_follows_content_weights_and_format(pretrained, photos, comput
     assert computed == [11, 1, 11, 11]
 
 
+def test_deep_images_share_no_features_across_levels(pretrained, computed):
+    def embed(pixels, levels):
+        format = dataclasses.replace(pretrained.format, levels=levels)
+        source = open_source(pixels, labeled=False)
+        return embed_source(source, dataclasses.replace(pretrained, format=format)).images
+
+    ordinary = embed(PIXELS, None)
+    embed(PIXELS, (0, 255))  # as a run reads them
+    assert computed == [11, 0]
+    deep = PIXELS.astype(np.uint16) * 4 + 1000
+    np.testing.assert_allclose(embed(deep, (1000, 2020)), ordinary, atol=1e-5)
+    np.testing.assert_allclose(
+        embed(deep, (1000, 3040)), embed(np.rint(PIXELS / 2).astype(np.uint8), None), atol=1e-5
+    )
+    # Without levels, an image's features do not depend on the images beside it.
+    np.testing.assert_allclose(embed(deep[:1], None), embed(deep, None)[:1], atol=1e-5)
+
+
 def test_an_interrupted_run_keeps_what_it_had_done(pretrained, computed, monkeypatch):
     source, embed = open_source(PIXELS, labeled=False), embedding._embed
 

@@ -107,8 +107,38 @@ def test_the_publishers_preprocessing_is_read(tmp_path):
     }
     (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
     pretrained = load_pretrained(tmp_path)
-    assert pretrained.format == ImageFormat(12, 3, 0.75)
+    assert pretrained.as_published().format == ImageFormat(12, 3, 0.75)
     assert (list(pretrained.mean), list(pretrained.std)) == ([0.25, 0.5, 0.75], [1, 2, 4])
+
+
+@pytest.mark.parametrize(
+    ("switches", "expected"),
+    [
+        ({}, (51 / 255 - 0.25) / 2),
+        ({"do_normalize": False}, 51 / 255),
+        ({"do_normalize": False, "image_mean": None, "image_std": None}, 51 / 255),
+        ({"do_rescale": False}, (51 - 0.25) / 2),
+        ({"do_rescale": False, "do_normalize": False}, 51),
+        ({"rescale_factor": 1 / 127.5}, (51 / 127.5 - 0.25) / 2),
+        ({"rescale_factor": 1 / 127.5, "rescale_offset": True}, (51 / 127.5 - 1 - 0.25) / 2),
+    ],
+)
+def test_a_pixel_is_scaled_as_the_preprocessors_switches_say(tmp_path, switches, expected):
+    write_dinov2(tmp_path)
+    settings = {"size": 12, "image_mean": [0.25] * 3, "image_std": 2} | switches
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    pretrained = load_pretrained(tmp_path)
+    scaled = (51 / 255 - pretrained.mean) / pretrained.std
+    np.testing.assert_allclose(scaled, [expected] * 3, rtol=1e-5, strict=False)
+
+
+def test_pixels_past_the_last_whole_patch_count(tmp_path):
+    write_dinov2(tmp_path)
+    pretrained, images = load_pretrained(tmp_path, 15), np.zeros((2, 15, 15, 3), np.float32)
+    images[1, 12:, 12:] = 1
+    for loaded, is_seen in ((pretrained, True), (pretrained.as_published(), False)):
+        plain, marked = jax.jit(loaded.backbone.apply)(loaded.variables, images)
+        assert (np.abs(plain - marked).max() > 1e-3) == is_seen
 
 
 def test_weights_saved_in_bfloat16_load_as_float32(tmp_path):

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 def ours(name, size=None):
     try:
-        pretrained = load_pretrained(name, size)
+        pretrained = load_pretrained(name, size).as_published()
     except InputError as error:
         if "could not be fetched" in str(error):
             pytest.skip(f"needs {name} from Hugging Face")
