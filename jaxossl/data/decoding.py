@@ -40,8 +40,8 @@ def open_header(file: File) -> Image.Image:
     except Image.UnidentifiedImageError:
         raise ValueError("damaged, or in an unsupported format. Save it as JPEG or PNG") from None
     if image.width * image.height > MAX_PIXELS:
-        image.close()
-        raise ValueError(f"too large at {image.width} x {image.height}; {limit}")
+        with image:  # which closes the file, unless it is the caller's
+            raise ValueError(f"too large at {image.width} x {image.height}; {limit}")
     return image
 
 

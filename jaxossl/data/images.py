@@ -1,6 +1,7 @@
 """One image: from a file or an array to the size and channels that a network takes."""
 
 import math
+import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,16 +68,18 @@ def decode(file: decoding.File) -> Image.Image:
 
 def viewable(image: Image.Image) -> Image.Image:
     """An opened image for people to look at: upright, in 8 bits, and with its content visible."""
-    return flatten(decoding.upright(image), AS_SEEN)
+    return flatten(from_array(pixels_of(image)), AS_SEEN)
 
 
 def pixels_of(image: Image.Image) -> np.ndarray:
     """An opened image as an upright array (H, W, C), with its depth and its transparency."""
-    decoded = decoding.upright(image)
-    if not decoding.is_deep(decoded):
-        opaque = "RGB" if is_colour(decoded) else "L"
-        decoded = decoded.convert("RGBA" if decoded.has_transparency_data else opaque)
-    return np.atleast_3d(np.asarray(decoded))
+    if decoding.is_deep(image) and is_colour(image) and (file := getattr(image, "filename", "")):
+        return np.asarray(decoding.read(os.fspath(file)))  # Pillow would drop the low bytes
+    image = decoding.upright(image)
+    if not decoding.is_deep(image):
+        opaque = "RGB" if is_colour(image) else "L"
+        image = image.convert("RGBA" if image.has_transparency_data else opaque)
+    return np.atleast_3d(np.asarray(image))
 
 
 def flatten(

@@ -86,7 +86,30 @@ class Store(abc.ABC):
         return results
 
 
-class FileStore(Store):
+class EncodedStore(Store):
+    """Images in the formats of files, wherever their bytes are."""
+
+    @abc.abstractmethod
+    def file(self, row: int) -> decoding.File: ...
+
+    def image(self, row: int) -> Image.Image:
+        return images.decode(self.file(row))
+
+    def header(self, row: int) -> Image.Image:
+        with decoding.open_header(self.file(row)) as image:
+            return image
+
+    def deep_pixels(self, row: int) -> np.ndarray | None:
+        with contextlib.suppress(Exception):  # `read` reports a damaged file
+            if decoding.is_deep(self.header(row)):
+                return np.atleast_3d(np.asarray(decoding.read(self.file(row))))
+        return None
+
+    def _decoded(self, row: int, format: ImageFormat) -> Decoded:
+        return decoding.read(self.file(row), deep_colour=format.adaptive)
+
+
+class FileStore(EncodedStore):
     """Image files. `paths` are as the user gave them, and `files` are absolute."""
 
     encoded = True
@@ -98,21 +121,8 @@ class FileStore(Store):
     def __len__(self) -> int:
         return len(self.files)
 
-    def image(self, row: int) -> Image.Image:
-        return images.decode(self.files[row])
-
-    def header(self, row: int) -> Image.Image:
-        with decoding.open_header(self.files[row]) as image:
-            return image
-
-    def deep_pixels(self, row: int) -> np.ndarray | None:
-        with contextlib.suppress(Exception):  # `read` reports a damaged file
-            if decoding.is_deep(self.header(row)):
-                return np.atleast_3d(np.asarray(decoding.read(self.files[row])))
-        return None
-
-    def _decoded(self, row: int, format: ImageFormat) -> Decoded:
-        return decoding.read(self.files[row], deep_colour=format.adaptive)
+    def file(self, row: int) -> decoding.File:
+        return self.files[row]
 
     def content_keys(self, rows: Rows) -> list[str]:
         return file_hashes([self.files[row] for row in rows])

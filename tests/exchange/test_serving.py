@@ -62,6 +62,9 @@ def photos(tmp_path_factory):
     noise(40, 21, 4).save(folder / "clear.png")
     noise(19, 23, 2).save(folder / "clear-grey.png")
     noise(30, 30, 3).quantize(8).save(folder / "palette.gif", transparency=2)
+    pale = Image.new("LA", (17, 12))
+    pale.paste((250, 255), (3, 3, 9, 8))
+    pale.save(folder / "pale.png")
     noise(5, 7).save(folder / "small-grey.png")
     noise(8, 8, 3).save(folder / "exact.png")
     Image.fromarray(rng.integers(2**16, size=(9, 14), dtype=np.uint16)).save(folder / "deep.png")
@@ -72,6 +75,9 @@ PAF = Instability("instability", "features", "jitter", 2, True)
 MODELS = {
     "cropped, with PAF's score": lambda: made.predictor(
         SmallNet(4), ImageFormat(8, 3, 0.8), PAF, mirror=True
+    ),
+    "padded, with levels": lambda: made.predictor(
+        SmallNet(4), ImageFormat(8, 3, pad=True, adaptive=True, levels=(0, 65535)), PAF
     ),
     "grey, with the user's backbone": lambda: made.predictor(
         own_code.Dropped(), ImageFormat(8, 1), PAF
@@ -110,6 +116,7 @@ def test_a_trained_run_is_served(method, photos, tmp_path):
         tiny.write_dinov2(tmp_path / "backbone")
         options = {"backbone": str(tmp_path / "backbone"), "image_size": 12}
     model = jaxossl.fit(**helpers.open_set(), **options, out=tmp_path / "run")
+    photos = [photo for photo in photos if photo.name != "deep.png"]  # which is on another scale
     assert_same(serve(tmp_path / "run", photos), model.predict(photos))
 
 

@@ -1,0 +1,63 @@
+"""Runs on wide and on deep images, from files to a stored model's predictions."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import jaxossl
+from jaxossl.data import ImageFormat, user_split
+from jaxossl.runs.config import Config, resolve
+from jaxossl.runs.inputs import load_inputs
+from tests.pretrained.tiny import write_dinov2
+
+LABELS = np.arange(30) % 3
+QUICK = {"method": "supervised", "backbone": "small-8", "steps": 40, "mirror": False}
+
+
+def shapes(seed):
+    """A level bar, an upright bar or a block, on noise."""
+    stack = np.random.default_rng(seed).integers(0, 50, (len(LABELS), 8, 8), np.uint8)
+    for image, label in zip(stack, LABELS, strict=True):
+        image[[np.s_[3:5, :], np.s_[:, 3:5], np.s_[2:6, 2:6]][label]] += 200
+    return stack
+
+
+def folder(path, stack):
+    for number, (image, label) in enumerate(zip(stack, LABELS, strict=True)):
+        (path / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(path / str(label) / f"{number}.tif")
+    return path
+
+
+@pytest.fixture
+def backbone(tmp_path):
+    write_dinov2(tmp_path / "backbone")
+    return {"backbone": str(tmp_path / "backbone"), "image_size": 12}
+
+
+@pytest.mark.parametrize("route", ["frozen", pytest.param("scratch", marks=pytest.mark.slow)])
+def test_thermal_counts_are_learned_and_their_scale_is_stored(route, backbone, tmp_path):
+    labeled, test = (folder(tmp_path / str(n), shapes(n) + np.uint16(6900)) for n in (0, 1))
+    options = backbone if route == "frozen" else QUICK | {"turns": "none"}
+    jaxossl.fit(labeled, out=tmp_path / "run", **options)
+    model = jaxossl.load(tmp_path / "run")
+    assert model.evaluate(test)["accuracy"] > 0.9
+    for other_scale in (shapes(1), shapes(1) * np.uint16(257), shapes(1) / 255):
+        with pytest.raises(jaxossl.InputError, match="the model takes values from 6"):
+            model.predict(other_scale)
+
+
+def test_a_subject_at_the_end_of_a_wide_photo_decides(backbone):
+    def photos(seed):
+        stack = np.random.default_rng(seed).integers(110, 140, (len(LABELS), 16, 64, 3), np.uint8)
+        stack[:, :, :16] = 255 * np.eye(3, dtype=np.uint8)[LABELS][:, None, None]
+        return stack, LABELS
+
+    assert jaxossl.fit(photos(0), **backbone).evaluate(photos(1))["accuracy"] == 1
+
+
+def test_a_protocol_keeps_the_publishers_crop(backbone):
+    protocol = resolve("paf/mnist", {}).protocol
+    config = Config(protocol=protocol, frozen=False, **backbone)
+    inputs = load_inputs(config, user_split((shapes(0), LABELS)))
+    assert inputs.format == ImageFormat(12, 3, crop=0.875)
