@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import IO, TypeVar
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile
 
 from jaxossl.data.metadata import without_metadata
 
@@ -30,7 +30,7 @@ File = str | IO[bytes]
 Decoded = Image.Image | np.ndarray  # an array (H, W, C) is deep
 
 
-def open_header(file: File) -> Image.Image:
+def open_header(file: File) -> ImageFile.ImageFile:
     """Open an image without decoding it, and refuse it if it has too many pixels."""
     limit = f"the limit is {MAX_PIXELS:,} pixels. Scale it down"
     try:

@@ -113,11 +113,11 @@ def _format(about: dict[str, Any], size: int, channels: int) -> ImageFormat:
     """As `jaxossl export` recorded it. The code bases train on 8-bit images."""
     if "size" not in about:
         return ImageFormat(size, channels, adaptive=True, levels=EIGHT_BITS)
-    recorded = {
-        field.name: about[field.name] for field in fields(ImageFormat) if field.name in about
-    }
-    levels = about.get("levels") and tuple(about["levels"])
-    return ImageFormat(**recorded | {"size": size, "channels": channels, "levels": levels})
+    recorded = {key.name: about[key.name] for key in fields(ImageFormat) if key.name in about}
+    recorded |= {"size": size, "channels": channels}
+    if recorded.get("levels"):  # JSON has no tuples
+        recorded["levels"] = tuple(recorded["levels"])
+    return ImageFormat(**recorded)
 
 
 def _read_network(

@@ -183,7 +183,8 @@ def _preprocessing(name: str | Path, config: dict[str, Any]) -> tuple[int, float
     folder, is_vit = Path(name).expanduser(), config["model_type"] == "vit"
     usual = (0.5, 0.5) if is_vit else (IMAGENET_MEAN, IMAGENET_STD)
     if folder.is_dir() and not (folder / PREPROCESSING).exists():
-        return (config["image_size"], 1.0, *usual) if is_vit else (224, 0.875, *usual)
+        size, crop = (config["image_size"], 1.0) if is_vit else (224, 0.875)
+        return size, crop, usual[0], usual[1]
 
     settings = json.loads(_find(name, PREPROCESSING).read_bytes())
     size, crop = _side(settings.get("size") or 224), settings.get("crop_pct") or 1.0
