@@ -65,6 +65,7 @@ def photos(tmp_path_factory):
     pale = Image.new("LA", (17, 12))
     pale.paste((250, 255), (3, 3, 9, 8))
     pale.save(folder / "pale.png")
+    noise(6, 70, 3).save(folder / "panorama.png")
     noise(5, 7).save(folder / "small-grey.png")
     noise(8, 8, 3).save(folder / "exact.png")
     Image.fromarray(rng.integers(2**16, size=(9, 14), dtype=np.uint16)).save(folder / "deep.png")
