@@ -20,7 +20,7 @@ def on_contrasting_backdrop(image: Image.Image) -> Image.Image:
     if (opacity := int(alpha.max())) == alpha.min():  # so the channel says nothing about shape
         return image
     if opacity < 255:  # such as a mask of 0 and 1
-        alpha = np.rint(alpha * np.float32(255 / opacity)).astype(np.uint8)
+        alpha = np.rint(alpha * (255 / opacity)).astype(np.uint8)
         image.putalpha(Image.fromarray(alpha))
 
     around = np.pad(alpha, 1, "edge")
