@@ -30,7 +30,7 @@ WARM_UP = 32
 def read_photo(file, pretrained):
     """The usual torchvision pipeline in Pillow: resize the shorter side, crop, standardise."""
     image = ImageOps.exif_transpose(Image.open(file)).convert("RGB")
-    size, crop = pretrained.format.size, pretrained.format.crop
+    size, crop = pretrained.format.size, pretrained.published_crop
     sides = [round(size / crop) * side // min(image.size) for side in image.size]
     left, top = ((side - size) // 2 for side in sides)
     image = image.resize(sides, Image.Resampling.BICUBIC).crop((left, top, left + size, top + size))
@@ -87,7 +87,7 @@ def main():
     options = parser.parse_args()
 
     files = open_source(options.photos, labeled=False).files[: options.count]
-    pretrained = load_pretrained(options.backbone)
+    pretrained = load_pretrained(options.backbone).as_published()
 
     theirs, their_seconds = with_pytorch(files, pretrained, options.backbone)
     ours, our_seconds = with_jaxossl(files, pretrained)

@@ -9,9 +9,7 @@ from jaxtyping import UInt8
 from PIL import Image
 
 from jaxossl.data import decoding, levels
-from jaxossl.data.decoding import Decoded
-from jaxossl.data.decoding import is_colour as is_colour
-from jaxossl.data.decoding import open_header as open_header
+from jaxossl.data.decoding import Decoded, is_colour
 from jaxossl.data.levels import EIGHT_BITS, SIXTEEN_BITS, Levels, Values
 from jaxossl.data.transparency import on_backdrop, on_contrasting_backdrop
 from jaxossl.errors import InputError

@@ -3,15 +3,12 @@
 import io
 from typing import Any
 
-from PIL import Image
-
-from jaxossl.data import images
 from jaxossl.data.cache import short_hash
-from jaxossl.data.stores import Rows, Store
+from jaxossl.data.stores import EncodedStore, Rows
 from jaxossl.errors import InputError
 
 
-class BytesStore(Store):
+class BytesStore(EncodedStore):
     """The contents of image files."""
 
     def __init__(self, contents: list[bytes]) -> None:
@@ -20,8 +17,8 @@ class BytesStore(Store):
     def __len__(self) -> int:
         return len(self.contents)
 
-    def image(self, row: int) -> Image.Image:
-        return images.decode(io.BytesIO(self.contents[row]))
+    def file(self, row: int) -> io.BytesIO:
+        return io.BytesIO(self.contents[row])
 
     def content_keys(self, rows: Rows) -> list[str]:
         return [short_hash(self.contents[row]) for row in rows]

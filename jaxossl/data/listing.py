@@ -9,7 +9,8 @@ from typing import Self, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxossl.data.images import ImageFormat, is_colour
+from jaxossl.data.decoding import is_colour
+from jaxossl.data.images import ImageFormat
 from jaxossl.data.stores import FileStore, Rows, Store
 from jaxossl.errors import InputError
 

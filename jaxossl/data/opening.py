@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from jaxossl.data import label_studio, label_tables
 from jaxossl.data.arrays import read_npz
 from jaxossl.data.folders import open_folder
-from jaxossl.data.images import flatten
+from jaxossl.data.images import pixels_of
 from jaxossl.data.in_memory import BytesStore, contents_of, is_encoded
 from jaxossl.data.label_tables import Columns
 from jaxossl.data.labels import label_names, label_text, one_spelling
@@ -104,8 +104,7 @@ def _open_one(x: Any, request: _Request) -> Source:
         case _ if _holds_objects(x):
             return _one_each(np.asarray(x).ravel().tolist())
         case Image.Image():
-            pixels = np.asarray(flatten(ImageOps.exif_transpose(x)))
-            return Source.of(array_store(np.atleast_3d(pixels)[None]))
+            return Source.of(array_store(pixels_of(x)[None]))
         case _ if hasattr(x, "__array__"):
             return Source.of(array_store(x))
     raise InputError(f"Cannot read images from {x!r:.80}. Give {_CHOICES}.")
@@ -184,9 +183,7 @@ def _open_npz(path: Path, labeled: bool, classes: Collection[str]) -> Source:
             "Write it with numpy.savez(file, images=..., labels=...). One with x_train and "
             "y_train goes with a config, as --data."
         )
-    if "images" not in arrays and values.ndim == 2 and values.dtype.kind in "iu":
-        values = values.astype(np.float32)  # quantised embeddings
-    store = array_store(values, str(path))
+    store = array_store(values, str(path), embeddings="images" not in arrays)
     if not labeled:
         return Source.of(store)
     labels = label_names(

@@ -13,14 +13,13 @@ from typing import Any
 
 import filelock
 import numpy as np
-from PIL import Image
 
 from jaxossl import process
-from jaxossl.data import images, lsun
+from jaxossl.data import lsun
 from jaxossl.data.cache import file_stamp, short_hash
 from jaxossl.data.labels import label_names
 from jaxossl.data.source import Source
-from jaxossl.data.stores import Rows, Store
+from jaxossl.data.stores import EncodedStore, Rows
 from jaxossl.errors import InputError, cause
 from jaxossl.paths import cache_folder
 
@@ -105,7 +104,7 @@ def _prepare(builder: Any, needs_tensorflow: bool) -> None:
         ) from error
 
 
-class TfdsStore(Store):
+class TfdsStore(EncodedStore):
     """One split. Records are parsed one by one, so only the images that are used get decoded."""
 
     encoded = True
@@ -155,8 +154,8 @@ class TfdsStore(Store):
         ids = np.array(list(self._column("label", range(len(self)))), int)
         return label_names(ids, len(self), self.name, names)
 
-    def image(self, row: int) -> Image.Image:
-        return images.decode(io.BytesIO(next(self._column("image", [int(row)]))))
+    def file(self, row: int) -> io.BytesIO:
+        return io.BytesIO(next(self._column("image", [int(row)])))
 
     def content_keys(self, rows: Rows) -> list[str]:
         return [short_hash(encoded) for encoded in self._column("image", rows)]

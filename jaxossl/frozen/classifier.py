@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from jaxossl.frozen.geometry import Features
 
 LABEL_WEIGHT = 3.0  # a labeled image counts as this many pool images that are surely known
-ROUNDS, SMOOTHING, RIDGE = 4, 0.7, 0.7
+ROUNDS, SMOOTHING, RIDGE = 4, 0.7, 0.3
 Affine = tuple[Float[np.ndarray, "width classes"], Float[np.ndarray, " classes"]]
 
 

@@ -65,11 +65,11 @@ def clearly_worse(right: Bool[np.ndarray, " n"], right_before: Bool[np.ndarray, 
 def confidence_scale(logits: Float[np.ndarray, "n classes"], labels: Int[np.ndarray, " n"]) -> float:
     """The factor on the logits under which the held-out labels are likeliest.
 
-    A prior around 0.5, which suits photos, keeps a few easy labels from driving it up.
+    A prior around 0.4, which suits photos, keeps a few easy labels from driving it up.
     """
     scales = np.geomspace(0.02, 2, 41)
     losses = [
-        2 * np.log(scale / 0.5) ** 2
+        2 * np.log(scale / 0.4) ** 2
         - scipy.special.log_softmax(scale * logits, axis=1)[np.arange(len(labels)), labels].sum()
         for scale in scales
     ]

@@ -4,10 +4,11 @@ import base64
 import contextlib
 import io
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from jaxossl.data import ImageSet
-from jaxossl.data.images import flatten, from_pixels, open_header
+from jaxossl.data.decoding import open_header
+from jaxossl.data.images import from_pixels, viewable
 
 THUMBNAIL_SIDE = 144
 LOSSLESS_SIDE = 48  # JPEG would smear so few pixels
@@ -21,9 +22,9 @@ def picture(images: ImageSet, row: int) -> Image.Image | None:
     """The image at a thumbnail's size or more. Its file is sharper than what the network saw."""
     if images.files and images.files[row]:
         # A file that has gone or changed since it was read must not cost the run its results.
-        with contextlib.suppress(OSError, ValueError), open_header(images.files[row]) as image:
+        with contextlib.suppress(Exception), open_header(images.files[row]) as image:
             image.draft(None, (THUMBNAIL_SIDE, THUMBNAIL_SIDE))  # a JPEG decodes at up to 1/8 size
-            return flatten(ImageOps.exif_transpose(image))
+            return viewable(image)
     return from_pixels(images.images[row]) if has_pixels(images) else None
 
 

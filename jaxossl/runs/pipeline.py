@@ -69,7 +69,9 @@ def run(
         earlier = hosts.from_writer(lambda: _enter(stack, out, config))
         # What an earlier start chose is now part of the request, so the plan comes out the same.
         request = replace(config, **earlier or {})
-        inputs = _load(request, sources)
+        # A run goes on reading pixels in the way that it was begun with.
+        adaptive = earlier is None or hosts.from_writer(lambda: _is_adaptive(out))
+        inputs = _load(request, sources, adaptive)
         if earlier is not None and hosts.from_writer(lambda: _is_finished(out, inputs)):
             log.info("%s is finished already.", out)
             predictor = hosts.from_writer(lambda: load_predictor(out))
@@ -126,10 +128,14 @@ def _enter(stack: contextlib.ExitStack, out: Path, config: Config) -> dict[str, 
     return earlier
 
 
-def _load(config: Config, sources: dict[str, Any]) -> Inputs:
+def _is_adaptive(out: Path) -> bool:
+    return bool(run_folder.read_record(out)[RECORD].get("adaptive_pixels"))
+
+
+def _load(config: Config, sources: dict[str, Any], adaptive: bool = True) -> Inputs:
     split = open_split(config, **sources)
     log.info(split.describe_classes())
-    inputs = load_inputs(config, split)
+    inputs = load_inputs(config, split, adaptive)
     if jax.process_count() > 1:
         hosts.check_same((run_folder.as_mapping(config), inputs.backbone, inputs.digests))
     return inputs
@@ -182,6 +188,7 @@ def _record(plan: Plan) -> str:
         devices=runtime.describe_devices(),
         arithmetic=_arithmetic(plan),
         split=plan.inputs.digests,
+        adaptive_pixels=bool(plan.inputs.format and plan.inputs.format.adaptive),
         chosen=[key for key in asked if planned[key] != asked[key]],
         paper_schedule=plan.config.steps == "paper",
     )

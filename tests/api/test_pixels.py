@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 
 import jaxossl
 from jaxossl.data import ImageFormat, user_split
+from jaxossl.runs import pipeline
 from jaxossl.runs.config import Config, resolve
 from jaxossl.runs.inputs import load_inputs
 from tests.pretrained.tiny import write_dinov2
@@ -61,3 +63,26 @@ def test_a_protocol_keeps_the_publishers_crop(backbone):
     config = Config(protocol=protocol, frozen=False, **backbone)
     inputs = load_inputs(config, user_split((shapes(0), LABELS)))
     assert inputs.format == ImageFormat(12, 3, crop=0.875)
+
+
+@pytest.mark.slow
+def test_an_older_run_resumes_with_the_pixels_it_was_begun_with(tmp_path, monkeypatch):
+    labeled, run = (shapes(0) * np.uint16(100), LABELS), tmp_path / "run"
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "load_inputs", lambda *given: load_inputs(*given[:2], False))
+        jaxossl.fit(labeled, out=run, **QUICK)
+    record = yaml.safe_load((run / "config.yaml").read_text())
+    del record["run"]["adaptive_pixels"]
+    (run / "config.yaml").write_text(yaml.safe_dump(record))
+    (run / "metrics.json").unlink()
+    assert jaxossl.fit(labeled, out=run, **QUICK).format == ImageFormat(8, 1)
+
+
+def test_files_bytes_and_pillow_images_give_the_same_scores(backbone, tmp_path):
+    labeled = folder(tmp_path / "labeled", shapes(0) * np.uint16(9))
+    # The report shows this one too.
+    Image.fromarray(shapes(1)[0] * np.uint16(9)).save(file := labeled / "0/x.png", exif=b"broken")
+    model = jaxossl.fit(labeled, labeled, out=tmp_path / "run", **backbone)
+    with Image.open(file) as image:
+        scores = model.predict([file, file.read_bytes(), image])["unknown_score"]
+    np.testing.assert_allclose(scores, scores[0], rtol=1e-5)
