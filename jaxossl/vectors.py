@@ -31,3 +31,11 @@ def nearest(queries: np.ndarray, points: np.ndarray, count: int) -> tuple[np.nda
         rows.append(np.take_along_axis(closest, order, 1))
         gaps.append(np.take_along_axis(among, rows[-1], 1))
     return np.concatenate(gaps), np.concatenate(rows)
+
+
+def rows_among(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Which of `rows` are in `others` too, bit for bit."""
+    # Comparing one column first spares hashing most of a large set.
+    column = rows.var(axis=0).argmax()
+    held = {row.tobytes() for row in others[np.isin(others[:, column], rows[:, column])]}
+    return np.array([row.tobytes() in held for row in rows.astype(others.dtype)], bool)

@@ -9,20 +9,24 @@ from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 from scipy.special import expit, logsumexp, ndtri, softmax
 
-Scores = Float[np.ndarray, " _images"]
+from jaxossl.calibration.evidence import Evidence, Scores
+
 Grid = Float[np.ndarray, "slopes shares"]
 POINTS = 400  # quantiles stand in for the pool and for many labels, so the cost is fixed
 SLOPES = np.geomspace(0.3, 16, 16)[:, None]  # a, for scores that are standardised over the pool
 SHARES = np.r_[0.002, np.linspace(0.0125, 0.9875, 40)]  # the first stands for a clean pool
-PLACES = np.linspace(-30, 40, 1400)  # at which b and the pool's density are looked up
+# Where b and the pool's density are looked up.
+PLACES = np.r_[np.linspace(-30, -5, 40), np.linspace(-4.9, 5.9, 220), np.linspace(6, 40, 80)]
 
 # The prior. These were chosen on the collections of docs/results.md.
-CLEAN = 0.15  # the chance of a clean pool
-SEPARATION_SPREAD = 0.35  # of the log of the separation, about what the accuracy suggests
-GAP, TAIL = 3.0, 3.0  # how much a gap attracts the boundary, and a falling tail repels it
+CLEAN = 0.1  # the chance of a clean pool
+SEPARATION_SPREAD = 0.45  # of the log of the separation, about what the accuracy suggests
+GAP, TAIL = 3.0, 2.0  # how much a gap attracts the boundary, and a falling tail repels it
 MOSTLY_UNKNOWN = 2.0  # how much less likely a share is for being above one half
+WEXP=1
 ODD_LABEL = 1e-3  # the floor under g for a label, so that one odd label cannot veto a boundary
 
 
@@ -38,6 +42,10 @@ class Boundaries:
     slopes: Float[np.ndarray, "slopes 1"]
     places: Grid
     probability: Grid
+
+    @property
+    def mean_share(self) -> float:
+        return float(self.probability.sum(axis=0) @ SHARES)
 
     def known(self, scores: Scores) -> Float[np.ndarray, "slopes shares images"]:
         """g(s) under each candidate."""
@@ -55,15 +63,11 @@ class Boundaries:
         return (known.cumsum(axis=-1) - known / 2) / known.sum(axis=-1, keepdims=True)
 
 
-def fit_boundaries(held_out: Scores, weights: Scores, pool: Scores, skill: float) -> Boundaries:
-    """Weigh the candidates.
-
-    Args:
-        held_out: Scores of known images, on the pool's scale. There may be none.
-        weights: How many independent labels each of them counts as.
-        pool: The pool's scores, which must not all be equal.
-        skill: The classifier's accuracy, scaled so that chance is 0.
-    """
+def fit_boundaries(evidence: Evidence) -> Boundaries:
+    """Weigh the candidates. The pool's scores must not all be equal."""
+    held_out, pool, weights = evidence.held_out, evidence.pool, evidence.class_weights**WEXP
+    # Unequal weights are worth fewer labels than equal ones.
+    weights = evidence.independence * weights * weights.sum() / (weights @ weights + 1e-12)
     levels = (np.arange(POINTS) + 0.5) / POINTS
     points = np.quantile(pool, levels)
     mean, std = points.mean(), points.std() or pool.std()
@@ -84,9 +88,14 @@ def fit_boundaries(held_out: Scores, weights: Scores, pool: Scores, skill: float
     log_likelihood = np.log(odds / (1 + odds)) @ weights
     log_likelihood -= len(pool) * np.log1p(ratio * known).mean(axis=-1)
 
-    log_prior = _share_prior() + _slope_prior(x, known, skill)
+    log_prior = _share_prior() + _slope_prior(x, known, evidence.skill)
+    if len(evidence.as_if_unknown):
+        hidden_mean = (evidence.as_if_unknown.mean() - mean) / std
+        log_prior += _separation_evidence(x, known, hidden_mean, evidence.classes)
     log_prior += _shape_evidence(x, known, places, len(pool))
-    return Boundaries(points, SLOPES / std, mean + std * places, softmax(log_likelihood + log_prior))
+    return Boundaries(
+        points, SLOPES / std, mean + std * places, softmax(log_likelihood + log_prior)
+    )
 
 
 def _share_prior() -> Float[np.ndarray, " shares"]:
@@ -108,6 +117,18 @@ def _slope_prior(x: Scores, known: np.ndarray, skill: float) -> Grid:
     return log_prior - logsumexp(log_prior, axis=0)
 
 
+def _separation_evidence(x: Scores, known: np.ndarray, hidden_mean: float, classes: int) -> Grid:
+    """Unknown images lie about as far above the known ones as a known class does when it is hidden.
+
+    The more classes there are, the better those stand for the unknown ones.
+    """
+    known_mean, unknown_mean = (part @ x / part.sum(axis=-1) for part in (known, 1 - known))
+    ratio = np.maximum(hidden_mean - known_mean, 0.05) / (unknown_mean - known_mean)
+    errors = np.log(ratio) / (0.1 + 0.3 / classes**0.5)
+    errors[:, 0] = 1  # a clean pool has no unknown images to compare, so it gets a usual error
+    return -0.5 * errors**2
+
+
 def _shape_evidence(x: Scores, known: np.ndarray, places: Grid, pool_size: int) -> Grid:
     """Unknown classes make a mode or a shoulder of their own. Known images make a falling tail."""
     bandwidth = 0.2 * max(1, 500 / pool_size) ** 0.2
@@ -121,7 +142,7 @@ def _shape_evidence(x: Scores, known: np.ndarray, places: Grid, pool_size: int) 
     return GAP * depth_of_gap + TAIL * np.clip(rise, -1, 0)
 
 
-def weighted_quantiles(values: Scores, weights: Scores, levels: object) -> np.ndarray:
+def weighted_quantiles(values: Scores, weights: Scores, levels: ArrayLike) -> np.ndarray:
     order = np.argsort(values, kind="stable")
     weights = weights[order] + 1e-15
     middles = (weights.cumsum() - weights / 2) / weights.sum()

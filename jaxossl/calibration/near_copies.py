@@ -67,7 +67,9 @@ def unlike_labels(
 
 def usual_distance(labeled: Vectors, labels: Int[np.ndarray, " labeled"]) -> float:
     """Between two images of one class, or of any two where no class has a second label."""
-    sets = [rows[:50] for rows in _classes(labels) if len(rows) > 1] or [np.arange(len(labels))[:50]]
+    sets = [rows[:50] for rows in _classes(labels) if len(rows) > 1] or [
+        np.arange(len(labels))[:50]
+    ]
     among = [(1 - labeled[rows] @ labeled[rows].T)[np.triu_indices(len(rows), 1)] for rows in sets]
     # A high quantile, since many of the pairs may be copies.
     return float(np.median([np.quantile(distances, 0.75) for distances in among]))

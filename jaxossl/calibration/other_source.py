@@ -63,7 +63,9 @@ def compare_sources(
     return Sources(foreign, np.ones_like(foreign), (NOTE,))
 
 
-def _is_foreign(labeled: Vectors, labels: np.ndarray, pool: Vectors) -> Bool[np.ndarray, " labeled"]:
+def _is_foreign(
+    labeled: Vectors, labels: np.ndarray, pool: Vectors
+) -> Bool[np.ndarray, " labeled"]:
     """Which labels are unlike the pool in a way that their classes share."""
     if len(pool) < FEWEST_POOL:
         return np.zeros(len(labels), bool)

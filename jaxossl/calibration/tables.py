@@ -39,11 +39,13 @@ class Calibration:
         return Cutoff(float(threshold), self.source, float(low), float(high))
 
     def through(self, cutoff: Cutoff) -> "Calibration":
-        """With a method's own cutoff at the usual `KEEP`, and the others on the right sides of it."""
+        """With a method's own cutoff at the usual `KEEP`, and the others in order around it."""
         keeps, thresholds = self.cutoffs[:2]
         low = np.where(keeps >= KEEP, cutoff.threshold, -np.inf)
         high = np.where(keeps <= KEEP, cutoff.threshold, np.inf)
-        return replace(self, cutoffs=np.stack([keeps, thresholds.clip(low, high), *self.cutoffs[2:]]))
+        return replace(
+            self, cutoffs=np.stack([keeps, thresholds.clip(low, high), *self.cutoffs[2:]])
+        )
 
     def p_correct(self, logits: X, scores: X, is_blank: X | bool = False) -> X:
         """The chance that each image is of a known class, and that its label is right."""

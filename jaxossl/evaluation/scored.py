@@ -88,7 +88,8 @@ def typed_columns(cells: Mapping[str, list[str]]) -> dict[str, np.ndarray]:
         "is_unknown": np.array(cells["is_unknown"], str) == "true",
         # The tables of 0.2.0 lack this column.
         "p_correct": np.array(
-            [cell or "nan" for cell in cells.get("p_correct", [""] * len(cells["path"]))], np.float32
+            [cell or "nan" for cell in cells.get("p_correct", [""] * len(cells["path"]))],
+            np.float32,
         ),
     }
 

@@ -11,7 +11,9 @@ from jaxtyping import Float, Int
 from jaxossl.frozen.geometry import Features
 
 LABEL_WEIGHT = 3.0  # a labeled image counts as this many pool images that are surely known
-ROUNDS, SMOOTHING, RIDGE = 4, 0.7, 0.3
+ROUNDS = 4
+SMOOTHING = 0.7  # the part of a pool image's soft label that comes from its neighbours
+RIDGE = 0.3  # added to the covariance, as a share of its mean eigenvalue
 Affine = tuple[Float[np.ndarray, "width classes"], Float[np.ndarray, " classes"]]
 
 
@@ -52,8 +54,9 @@ def self_train(
 ) -> tuple[Affine, Float[np.ndarray, "classes width"]]:
     """The regression plus a quarter of a linear discriminant, and the discriminant's class means.
 
-    Class means and one covariance are fitted to the labeled and the pool images, in two rounds. A
-    pool image is weighted by how `known` it looks, and its soft label is the last prediction.
+    Class means and one covariance are fitted to the labeled and the pool images, in rounds. A pool
+    image is weighted by how `known` it looks. Its soft label is the last prediction for it and for
+    its `neighbours`. A labeled image counts by its share of a group of copies.
     """
     kernel, bias = regression
     centre = labeled.mean(0)

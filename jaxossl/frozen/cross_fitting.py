@@ -10,6 +10,7 @@ from jaxossl.frozen.folds import FoldFit, FoldFitter
 from jaxossl.frozen.geometry import Features
 from jaxossl.frozen.labels import NEVER
 
+CLASS_FOLDS = 6  # fits that lack whole classes
 Output = Callable[[FoldFit, Features], np.ndarray]
 
 
@@ -42,6 +43,17 @@ class CrossFit:
         return np.concatenate([output(fit, part) for fit, part in zip(fits, parts, strict=True)])
 
 
+def as_if_unknown(fitter: FoldFitter, score: Output) -> Float[np.ndarray, " labels"]:
+    """Scores of labels from fits that lack their whole class, as unknown images would get."""
+    labels, scores = fitter.labels, [np.zeros(0, np.float32)]
+    # Each fit must keep two classes. Of many, it lacks a tenth.
+    for part in range(min(fitter.classes, CLASS_FOLDS) if fitter.classes > 2 else 0):
+        hidden = labels.classes % max(CLASS_FOLDS, min(fitter.classes, 10)) == part
+        scored = labels.features[hidden & labels.first & labels.like_pool]
+        scores.append(score(fitter(~hidden), scored))
+    return np.concatenate(scores)
+
+
 def on_final_scale(
     held_out: Float[np.ndarray, " held_out"],
     pool_in_folds: Float[np.ndarray, " pool"],
@@ -53,7 +65,10 @@ def on_final_scale(
     scores as they are would give a cutoff that flags almost nothing.
     """
     before, after = np.sort(pool_in_folds), np.sort(pool)
-    return held_out + np.interp(held_out, before, after - before)
+    moved = held_out + np.interp(held_out, before, after - before)
+    # Ranks from the folds still run a little high, the more so with few labels. This is by how
+    # much they did on the collections of docs/results.md.
+    return moved - moved.std() * min(0.2, 0.7 / len(moved) ** 0.5)
 
 
 def clearly_worse(right: Bool[np.ndarray, " n"], right_before: Bool[np.ndarray, " n"]) -> bool:
@@ -62,7 +77,9 @@ def clearly_worse(right: Bool[np.ndarray, " n"], right_before: Bool[np.ndarray, 
     return bool(lost - won > 1.5 * (lost + won) ** 0.5)
 
 
-def confidence_scale(logits: Float[np.ndarray, "n classes"], labels: Int[np.ndarray, " n"]) -> float:
+def confidence_scale(
+    logits: Float[np.ndarray, "n classes"], labels: Int[np.ndarray, " n"]
+) -> float:
     """The factor on the logits under which the held-out labels are likeliest.
 
     A prior around 0.4, which suits photos, keeps a few easy labels from driving it up.

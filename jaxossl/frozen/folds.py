@@ -16,6 +16,7 @@ from jaxossl.scores.graph import Graph
 from jaxossl.vectors import unit
 
 MIN_POOL = 30  # fewer images make no neighbourhoods, and the pool is then only scored
+MEXP=float(__import__("os").environ.get("MEXP",.5))
 MAX_REFERENCES = 2000  # labeled images that the detector keeps
 
 
@@ -64,8 +65,9 @@ class FoldFitter:
         self.inverse_gram = scipy.linalg.inv(gram, overwrite_a=True)
 
     def __call__(self, shown: Bool[np.ndarray, " labeled"]) -> FoldFit:
-        """Learn from the labels that are `shown`, which must include every class."""
-        labeled, labels = self.labels.features[shown], self.labels.classes[shown]
+        """Learn from the labels that are `shown`. The fit numbers only the classes among them."""
+        labeled = self.labels.features[shown]
+        present, labels = np.unique(self.labels.classes[shown], return_inverse=True)
         shares = self.labels.shares[shown]
         counts = np.bincount(labels, shares)
         points, references = self.labeled_points[shown], _references(labels, shares)
@@ -81,10 +83,10 @@ class FoldFitter:
 
         soft_labels = scipy.special.softmax(2 * (self.pool @ classifier[0] + classifier[1]), axis=1)
         # Only half way to the pool's mix, because unknown images inflate the classes they resemble.
-        mix = (known @ soft_labels + 1) ** 0.5
+        mix = (known @ soft_labels + 1) ** MEXP
         of_class = np.bincount(labels[references], shares[references])
         weights = shares[references] * (mix / mix.sum() / of_class)[labels[references]]
-        sums = [shares[labels == k] @ points[labels == k] for k in range(self.classes)]
+        sums = [shares[labels == k] @ points[labels == k] for k in range(len(present))]
         votes = self.inverse_gram @ surely_known
         raw_scores = Signs(
             space=self.projection,
@@ -109,7 +111,7 @@ class FoldFitter:
         classes = self.labels.classes
         labeled, pool = self.graph.scores(np.where(shown, classes, -1))
         # A class's only label has no classmate to be near. With no others, the pool sets the scale.
-        paired = shown & self.labels.like_pool & (np.bincount(classes[shown]) > 1)[classes]
+        paired = shown & self.labels.like_pool & (np.bincount(classes, shown) > 1)[classes]
         thresholds = (
             np.quantile(labeled[paired], [0.75, 0.5])
             if paired.any()

@@ -18,7 +18,14 @@ from jaxossl.calibration.share import Share
 from jaxossl.calibration.tables import Calibration
 from jaxossl.errors import InputError, some
 from jaxossl.frozen.classifier import Affine
-from jaxossl.frozen.cross_fitting import CrossFit, clearly_worse, confidence_scale, on_final_scale
+from jaxossl.frozen.cross_fitting import (
+    CrossFit,
+    Output,
+    as_if_unknown,
+    clearly_worse,
+    confidence_scale,
+    on_final_scale,
+)
 from jaxossl.frozen.detector import FrozenDetector
 from jaxossl.frozen.folds import MAX_REFERENCES, MIN_POOL, FoldFit, FoldFitter
 from jaxossl.frozen.geometry import Features
@@ -26,7 +33,7 @@ from jaxossl.frozen.labels import Labels, arrange
 from jaxossl.frozen.mixing import allowances, mix_scores
 from jaxossl.frozen.settings import FrozenSettings
 from jaxossl.models.heads import UnitLinear
-from jaxossl.vectors import ANY_LENGTH, unit
+from jaxossl.vectors import ANY_LENGTH, rows_among, unit
 
 MANY_LABELS = 2000  # from here on there are three folds, to save time
 _BATCH = 1024
@@ -47,7 +54,7 @@ class FrozenFit:
         labeled_scores: The unknown scores from the same fits.
         held_out: False for a class's only distinct label, which cannot be hidden, and for labels
             from another source where others come from the pool.
-        held_out_count: The distinct labels among those that were.
+        held_out_count: The labels that the calibration rests on. Near-copies count once.
         held_out_accuracy: Of their logits, weighted to be like the pool. None without any.
         labels_only_accuracy: The same for logistic regression without the pool.
         notes: Sentences for the user.
@@ -98,9 +105,9 @@ def fit_frozen(
         settings: The cutoff's aim and the sizes of the fit.
         class_names: For the notes, which otherwise give numbers.
     """
-    labeled, labels = _directions(labeled), np.asarray(labels)
+    raw, labeled, labels = np.asarray(labeled), _directions(labeled), np.asarray(labels)
     declared = np.zeros(len(pool), bool) if declared_unknown is None else declared_unknown
-    pool = pool if len(pool) else labeled[:0]
+    pool = np.asarray(pool) if len(pool) else labeled[:0]
     _check(labeled, labels, pool)
     rng = np.random.default_rng(seed)
     order = rng.permutation(len(labels))
@@ -117,33 +124,35 @@ def fit_frozen(
     fits = CrossFit(fitter, settings.folds if len(labels) < MANY_LABELS else min(3, settings.folds))
     held_out, truth = fits.held_out, given.classes[fits.held_out]
 
-    alone = fits.of_labels(lambda fit, x: _logits(fit.regression, x))
-    logits = fits.of_labels(lambda fit, x: _logits(fit.classifier, x))
-    right_alone, right = (x[held_out].argmax(1) == truth for x in (alone, logits))
-    classifier, notes = fits.final.classifier, list(given.notes)
+    def logits_of(kind: str) -> Output:
+        return lambda fit, features: _logits(getattr(fit, kind), features)
+
+    right_alone, right = (
+        fits.of_labels(logits_of(kind))[held_out].argmax(axis=1) == truth
+        for kind in ("regression", "classifier")
+    )
+    kind, notes = "classifier", list(given.notes)
     if clearly_worse(right, right_alone):
-        classifier, logits, right = fits.final.regression, alone, right_alone
+        kind, right = "regression", right_alone
         notes.append("The pool lowered the held-out accuracy, so the classifier uses labels alone.")
+    classifier, logits = getattr(fits.final, kind), fits.of_labels(logits_of(kind))
     scale = confidence_scale(logits[held_out], truth)
 
     detector = _detector(fits, fitter)
-
-    def score(fit: FoldFit, features: Features) -> np.ndarray:
-        return replace(detector, signs=fit.raw_scores).score(features)
-
-    scores, pool_scores = fits.of_labels(score), detector.score(sample)
-    if fitter.uses_pool:
-        moved = on_final_scale(scores, fits.of_pool(score, sample), pool_scores)
-        scores = np.where(fits.hidden, moved, scores).astype(np.float32)
+    scores, pool_scores, hidden_classes = _scores(fits, fitter, detector, sample)
     evidence = Evidence(
         held_out=scores[held_out],
         held_out_classes=truth,
         held_out_logits=scale * logits[held_out],
-        pool=pool_scores,
-        pool_logits=scale * _logits(classifier, sample),
+        held_out_in_pool=rows_among(raw, pool)[order[np.flatnonzero(held_out)]],
         # A class's two labels are each scored by their distance to the other.
         independence=0.6 if np.median(given.counts) <= 2 else 1.0,
-        trained=scores[~fits.hidden] if len(sample) else np.ones(1),
+        pool=pool_scores,
+        pool_logits=scale * _logits(classifier, sample),
+        fold_logits=scale * fits.of_pool(logits_of(kind), sample),
+        as_if_unknown=hidden_classes,
+        # With nothing to standardise by, the score is a mean of cosines, so 1 flags no image.
+        trained=scores if fitter.uses_pool else np.ones(1),
     )
     found, back = calibrate(evidence), order.argsort()
     gain = right.mean() - right_alone.mean() if len(right) else 0
@@ -157,11 +166,31 @@ def fit_frozen(
         labeled_logits=scale * logits[back],
         labeled_scores=scores[back],
         held_out=fits.hidden[back],
-        held_out_count=len(truth),
+        held_out_count=found.count,
         held_out_accuracy=found.accuracy,
         labels_only_accuracy=found.accuracy and float(np.clip(found.accuracy - gain, 0, 1)),
-        notes=(*notes, *found.notes, *_notes(given, len(candidates), len(sample), class_names)),
+        notes=(*notes, *found.notes, *_notes(given, len(drawn), len(sample), class_names)),
     )
+
+
+def _scores(
+    fits: CrossFit, fitter: FoldFitter, detector: FrozenDetector, pool: Features
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The unknown scores of the labels as new images, of `pool`, and of labels as unknown ones."""
+
+    def score(fit: FoldFit, features: Features) -> np.ndarray:
+        every_class = len(fit.classifier[1]) == fitter.classes
+        allowed = detector.allowances if every_class else None
+        return replace(detector, signs=fit.raw_scores, allowances=allowed).score(features)
+
+    scores, pool_scores = fits.of_labels(score), detector.score(pool)
+    if not fitter.uses_pool:
+        return scores, pool_scores, np.zeros(0)
+    if fits.hidden.any():
+        in_folds = fits.of_pool(score, pool)
+        scores[fits.hidden] = on_final_scale(scores[fits.hidden], in_folds, pool_scores)
+    # Answers of `unknown` raise the scores of unknown images, but not those of a hidden class.
+    return scores, pool_scores, as_if_unknown(fitter, score) if not len(fitter.answered) else np.zeros(0)
 
 
 def _detector(fits: CrossFit, fitter: FoldFitter) -> FrozenDetector:

@@ -21,7 +21,7 @@ class FrozenSettings:
 
     keep: Annotated[float, "between 0 and 1", lambda share: 0 < share < 1] = KEEP
     anchors: Annotated[int, "a whole number from 0 to 10,000", lambda n: 0 <= n <= 10_000] = 4000
-    folds: Annotated[int, "a whole number from 2 to 100", lambda n: 2 <= n <= 100] = 10
+    folds: Annotated[int, "a whole number from 2 to 100", lambda n: 2 <= n <= 100] = 5
     regression_c: Positive = 100.0
 
     def __post_init__(self) -> None:

@@ -17,7 +17,9 @@ def fit_features(plan: Plan) -> tuple[Predictor, Findings]:
     used = slice(None if plan.method.uses_pool else 0)
     pool, declared = inputs.pool.images[used], inputs.declared_unknown[used]
     seed, classes = plan.config.seed, inputs.split.classes
-    fit = fit_frozen(inputs.labeled.images, inputs.labels, pool, declared, seed, class_names=classes)
+    fit = fit_frozen(
+        inputs.labeled.images, inputs.labels, pool, declared, seed, class_names=classes
+    )
     network = Network(Unchanged(), (("logits", fit.head),))
     on_features = Predictor(
         model=Model(network, {"params": {"logits": fit.head_params}}),

@@ -66,7 +66,7 @@ def train_network(plan: Plan, out: Path | None) -> tuple[Predictor, Findings]:
         cutoff=cutoff,
         share=(verdict.share or found.share) if len(pool.images) else None,
         held_out_accuracy=found.accuracy,
-        held_out_count=len(evidence.right),
+        held_out_count=0 if found.accuracy is None else found.count,
         comparison=_compare(plan, test, right, out) if plan.config.compare else None,
         steps=training.steps,
         seconds=seconds,
@@ -84,6 +84,7 @@ def _evidence(task: Task, labeled: Scored, pool: Scored) -> Evidence:
         held_out=labeled.unknown_score[task.held_out],
         held_out_classes=task.held_out_labels,
         held_out_logits=labeled.logits[task.held_out],
+        held_out_in_pool=np.isin(labeled.unknown_score[task.held_out], pool.unknown_score),
         pool=scores[fresh],
         pool_logits=pool.logits[fresh],
         trained=labeled.unknown_score[task.labeled],
@@ -118,7 +119,9 @@ def _train_labels_only(plan: Plan, task: Task, out: Path | None) -> Model:
     return Trainer(task, stages, steps, folder, interval, chunks=rehearsal.chunks).train().model
 
 
-def _compare(plan: Plan, test: Scored | None, right: np.ndarray, out: Path | None) -> Comparison | None:
+def _compare(
+    plan: Plan, test: Scored | None, right: np.ndarray, out: Path | None
+) -> Comparison | None:
     """Against the labels alone: on the test images if possible, else on the held-out labels.
 
     `right` tells which of those the run's own classifier got right.

@@ -40,7 +40,10 @@ def find_kinship(inputs: Inputs, mirror: bool, on_protocol: bool) -> Kinship:
     labeled = mean_colours(inputs.labeled.images, np.arange(len(labels)), SIDE, mirror)
     pool = mean_colours(inputs.pool.images, sample, SIDE, mirror) if len(sample) else labeled[:0]
     centre = np.concatenate([labeled, pool]).mean(axis=0)
-    labeled, pool = unit(labeled - centre), unit(np.random.default_rng(0).permutation(pool) - centre)
+    labeled, pool = (
+        unit(labeled - centre),
+        unit(np.random.default_rng(0).permutation(pool) - centre),
+    )
     pool = pool[unlike_labels(pool, labeled, labels)]
 
     groups = copy_groups(labeled, labels, pool)

@@ -3,7 +3,6 @@
 from jaxossl.calibration.calibrate import estimate_share
 from jaxossl.calibration.cutoff import calibrated_cutoff
 from jaxossl.calibration.otsu import otsu
-
 from jaxossl.scores.confidence import (
     doubt,
     energy,
