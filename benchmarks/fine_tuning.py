@@ -89,7 +89,8 @@ def main() -> None:
         tuned.score(pool).features,
         test=(scored.features, data["test"][1]),
     )
-    print(f"Its own classifier: accuracy {np.mean((guesses == data['test'][1].astype(str))[known]):.1%}")
+    right = guesses == data["test"][1].astype(str)
+    print(f"Its own classifier: accuracy {right[known].mean():.1%}")
     for name, model in (("Frozen", frozen), ("Refitted on the tuned features", refitted)):
         metrics = model.metrics["test"]
         print(f"{name}: accuracy {metrics['accuracy']:.1%}, AUROC {metrics['auroc']:.1%}")

@@ -1,11 +1,12 @@
 """Tries the default pretrained backbone on a sample of a run's images. No test image is seen."""
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 
 from jaxossl import hosts
-from jaxossl.data import ImageFormat, Split
+from jaxossl.data import Split
 from jaxossl.data.labels import class_numbers
 from jaxossl.data.source import concatenate
 from jaxossl.errors import InputError
@@ -42,7 +43,8 @@ def gather_evidence(split: Split, pretrained: Pretrained) -> tuple[probes.Eviden
         )
 
     def weigh() -> probes.Evidence:
-        thumbnails = sample.select(kept).load(ImageFormat(probes.SIDE, 3)).images
+        format = replace(pretrained.format, size=probes.SIDE, crop=None)
+        thumbnails = sample.select(kept).load(format).images
         return probes.weigh(embedded.images, thumbnails, labels[rows])
 
     sampled_share = len(rows) / int(np.isin(labels, labels[rows]).sum())
