@@ -60,6 +60,7 @@ def toy_world(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)  # no example may download
+    monkeypatch.setattr("jaxossl.runs.probes.Evidence.favours_frozen", lambda *_: True)  # is quick
     toy.write_data()
     monkeypatch.setitem(sys.modules, "torchvision", toy.torchvision())
     fit, check = jaxossl.fit, crosscheck.crosscheck
