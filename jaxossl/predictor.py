@@ -22,6 +22,7 @@ from jaxossl.errors import InputError
 from jaxossl.evaluation.metrics import measure
 from jaxossl.evaluation.scored import Scored
 from jaxossl.models.network import Model, Outputs
+from jaxossl.models.resizing import can_resize, resized
 from jaxossl.models.tiles import map_batches
 from jaxossl.scores.detectors import Detector, passes_of
 from jaxossl.storage import storable
@@ -59,7 +60,10 @@ class Predictor:
         return f"{type(self).__name__}(classes={self.classes}, input_shape={self.input_shape})"
 
     def logits(self, images: Images) -> Float[Array, "... classes"]:
-        """A pure function of images in [0, 1]: one view, in full precision."""
+        """A pure function of images in [0, 1]: one view, in full precision.
+
+        Square images of another size than `input_shape` are resized, differentiably.
+        """
         return self._output("logits", images)
 
     def features(self, images: Images) -> Float[Array, "... width"]:
@@ -193,6 +197,9 @@ class Predictor:
 
     def _output(self, name: str, images: Any) -> Array:
         images = jnp.asarray(images)
+        # The run may have chosen another size than the images' own.
+        if self.format and images.dtype.kind == "f" and can_resize(images.shape, self.format):
+            images = resized(images, self.format)
         leading = images.shape[: images.ndim - len(self.input_shape)]
         if images.shape[len(leading) :] != self.input_shape or images.dtype.kind != "f":
             raise InputError(

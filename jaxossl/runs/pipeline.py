@@ -72,6 +72,9 @@ def run(
         # A run goes on reading pixels in the way that it was begun with.
         adaptive = earlier is None or hosts.from_writer(lambda: _is_adaptive(out))
         inputs = _load(request, sources, adaptive)
+        if earlier is not None:  # the backbone is given now, so its reasons come from the record
+            notes = hosts.from_writer(lambda: _backbone_notes(out))
+            inputs = replace(inputs, backbone=replace(inputs.backbone, notes=tuple(notes)))
         if earlier is not None and hosts.from_writer(lambda: _is_finished(out, inputs)):
             log.info("%s is finished already.", out)
             predictor = hosts.from_writer(lambda: load_predictor(out))
@@ -132,6 +135,10 @@ def _is_adaptive(out: Path) -> bool:
     return bool(run_folder.read_record(out)[RECORD].get("adaptive_pixels"))
 
 
+def _backbone_notes(out: Path) -> list[str]:
+    return list(run_folder.read_record(out)[RECORD].get("backbone_notes", ()))
+
+
 def _load(config: Config, sources: dict[str, Any], adaptive: bool = True) -> Inputs:
     split = open_split(config, **sources)
     log.info(split.describe_classes())
@@ -169,7 +176,8 @@ def _carry_out(plan: Plan, out: Path | None) -> tuple[Predictor, Findings]:
         "labeled": fingerprints(split.labeled, inputs.labeled),
         "pool": fingerprints(split.pool, inputs.pool),
     }
-    return predictor, replace(findings, files={**findings.files, FINGERPRINTS: seen})
+    files, notes = {**findings.files, FINGERPRINTS: seen}, inputs.backbone.notes + findings.notes
+    return predictor, replace(findings, files=files, notes=notes)
 
 
 def _out_of_memory(batch_scale: float | None) -> contextlib.AbstractContextManager[None]:
@@ -189,6 +197,7 @@ def _record(plan: Plan) -> str:
         arithmetic=_arithmetic(plan),
         split=plan.inputs.digests,
         adaptive_pixels=bool(plan.inputs.format and plan.inputs.format.adaptive),
+        backbone_notes=list(plan.inputs.backbone.notes),
         chosen=[key for key in asked if planned[key] != asked[key]],
         paper_schedule=plan.config.steps == "paper",
     )

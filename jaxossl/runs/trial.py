@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxossl import hosts
 from jaxossl.data import Split
+from jaxossl.data.depth import with_levels
 from jaxossl.data.labels import class_numbers
 from jaxossl.data.source import concatenate
 from jaxossl.errors import InputError
@@ -34,6 +35,8 @@ def gather_evidence(split: Split, pretrained: Pretrained) -> tuple[probes.Eviden
     others = rng.permutation(len(split.pool))[: max(FEWEST_IMAGES - len(rows), 0)]
     sample = concatenate([split.labeled.select(rows), split.pool.select(others)])
     log.info(f"Trying {DEFAULT_BACKBONE} on {len(sample)} images, to choose a backbone.")
+    levels = with_levels(pretrained.format, split.labeled, split.pool)
+    pretrained = replace(pretrained, format=levels)
     embedded = embed_source(sample, pretrained)
     kept = embedded.kept
     assert kept is not None
@@ -43,7 +46,7 @@ def gather_evidence(split: Split, pretrained: Pretrained) -> tuple[probes.Eviden
         )
 
     def weigh() -> probes.Evidence:
-        format = replace(pretrained.format, size=probes.SIDE, crop=None)
+        format = replace(pretrained.format, size=probes.SIDE, pad=False)
         thumbnails = sample.select(kept).load(format).images
         return probes.weigh(embedded.images, thumbnails, labels[rows])
 

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import huggingface_hub
+import jax
 import numpy as np
 import pytest
 import yaml
@@ -16,9 +17,10 @@ from sklearn.preprocessing import normalize
 
 import jaxossl
 from jaxossl import hosts
-from jaxossl.data import user_split
+from jaxossl.data import ImageFormat, open_source, user_split
 from jaxossl.errors import InputError
 from jaxossl.models.pretrained import DEFAULT_BACKBONE, load_pretrained
+from jaxossl.models.resizing import resized
 from jaxossl.runs import pipeline, probes, trial
 from jaxossl.runs.backbone import choose_backbone
 from jaxossl.runs.config import resolve
@@ -218,7 +220,9 @@ def test_a_stopped_run_keeps_its_choice(first, monkeypatch):
     answers, backbones = [first], []
 
     def stop(plan, out):
-        backbones.append((plan.inputs.backbone.name, plan.inputs.format))
+        backbones.append(
+            (plan.inputs.backbone.notes, plan.inputs.backbone.name, plan.inputs.format)
+        )
         raise KeyboardInterrupt
 
     monkeypatch.setattr(trial, "gather_evidence", lambda *arguments: answers.pop())
@@ -228,6 +232,25 @@ def test_a_stopped_run_keeps_its_choice(first, monkeypatch):
             jaxossl.fit(open_set(labels_per_class=2)["labeled"], out="run")
     assert backbones[0] == backbones[1]
     assert yaml.safe_load(Path("run/config.yaml").read_bytes())["frozen"] == (first is FOR_FROZEN)
+
+
+@pytest.mark.parametrize("format", [ImageFormat(98, 3, pad=True), ImageFormat(12, 1)])
+def test_resizing_in_jax_is_that_of_pillow(format):
+    images = photos(2)[0]
+    expected = open_source(images, labeled=False).load(format).images / 255
+    np.testing.assert_allclose(resized(images / np.float32(255), format), expected, atol=0.05)
+
+
+@pytest.mark.usefixtures("stand_in")
+def test_a_frozen_model_tells_why_and_takes_arrays_of_the_images_own_shape(monkeypatch):
+    monkeypatch.setattr(trial, "gather_evidence", lambda *arguments: FOR_FROZEN)
+    monkeypatch.setattr("jaxossl.runs.backbone.ACCURATE_SIZE", 16)
+    images, labels = open_set()["labeled"]
+    model, x = jaxossl.fit((images, labels)), images[:3] / np.float32(255)
+    assert model.input_shape == (16, 16, 3) and "Chose a frozen" in model.metrics["notes"][0]
+    expected = model.score(model.read(open_source(images[:3], labeled=False))).features
+    np.testing.assert_allclose(model.features(x), expected, atol=0.02)
+    assert jax.vmap(jax.jacrev(model.logits))(x).shape == (3, 3, 8, 8, 1)
 
 
 def choose_on_a_host(folders):
