@@ -50,8 +50,6 @@ def draw(collection, kind, per_class, seed):
     labeled, pools, tests = [], {}, {}
     for number in np.unique(truth):
         rows = rng.permutation(np.flatnonzero(truth == number))
-        if kind == "Near-copies":  # the images that have copies come last, where the labels are
-            rows = rows[np.argsort(np.isin(rows, collection["copied"]), kind="stable")]
         tests[number], rows = np.split(rows, [round(TEST_SHARE * len(rows))])
         size = per_class if number >= 0 else 0
         if kind == "One rare class" and number >= 0:
@@ -67,7 +65,10 @@ def draw(collection, kind, per_class, seed):
         more = np.concatenate([pools[number][:2] for number in range(known)])
         features, labels = np.concatenate([features, seen[more]]), np.r_[labels, truth[more]]
     if kind == "Near-copies":
-        copies = collection["copies"][np.searchsorted(collection["copied"], labeled)]
+        # Each label gets the changes that near-copies made to a random image of its class.
+        copied = collection["copied"]
+        lenders = [rng.choice(np.flatnonzero(truth[copied] == label)) for label in labels]
+        copies = (features - originals[copied[lenders]])[:, None] + collection["copies"][lenders]
         features = np.concatenate([features, *copies.swapaxes(0, 1)])
         labels = np.tile(labels, 1 + copies.shape[1])
     if kind == "10% wrong labels":

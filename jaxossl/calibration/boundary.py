@@ -26,7 +26,6 @@ CLEAN = 0.1  # the chance of a clean pool
 SEPARATION_SPREAD = 0.45  # of the log of the separation, about what the accuracy suggests
 GAP, TAIL = 3.0, 2.0  # how much a gap attracts the boundary, and a falling tail repels it
 MOSTLY_UNKNOWN = 2.0  # how much less likely a share is for being above one half
-WEXP=1
 ODD_LABEL = 1e-3  # the floor under g for a label, so that one odd label cannot veto a boundary
 
 
@@ -65,7 +64,7 @@ class Boundaries:
 
 def fit_boundaries(evidence: Evidence) -> Boundaries:
     """Weigh the candidates. The pool's scores must not all be equal."""
-    held_out, pool, weights = evidence.held_out, evidence.pool, evidence.class_weights**WEXP
+    held_out, pool, weights = evidence.held_out, evidence.pool, evidence.class_weights
     # Unequal weights are worth fewer labels than equal ones.
     weights = evidence.independence * weights * weights.sum() / (weights @ weights + 1e-12)
     levels = (np.arange(POINTS) + 0.5) / POINTS

@@ -16,7 +16,7 @@ Margins = Float[np.ndarray, " _images"]
 MARGINS = np.r_[0, np.geomspace(0.02, 8, 60)]  # at which the result is tabled, relative to usual
 # ε stands for confident mistakes and wrong labels.
 FLOORS, FLOOR_PRIOR = np.array([0.001, 0.02, 0.1]), np.array([0.8, 0.12, 0.08])
-MODEL_ERROR = 0.015  # a smaller difference in expected accuracy may be the curve's own error
+MODEL_ERROR = 0.04  # a smaller difference in expected accuracy may be the curve's own error
 OFFSETS, SLOPES = np.linspace(-2.4, 1.2, 13), np.geomspace(0.3, 30, 25)
 
 
@@ -42,7 +42,10 @@ def fit_correctness(
     # The labels may be harder or easier than the pool's known images. Their margins show how much.
     expected, mix = np.interp(every, *curve), evidence.class_weights
     difference = np.average(expected, weights=weights) - mix @ expected[-len(right) :] / mix.sum()
-    accuracy = mix @ right / mix.sum() + np.sign(difference) * max(abs(difference) - MODEL_ERROR, 0)
+    # Where none was labeled from the pool, none was asked for, so they should be a fair sample.
+    if (in_pool := evidence.held_out_in_pool) is None or not in_pool.any():
+        difference -= np.clip(difference, -MODEL_ERROR, MODEL_ERROR)
+    accuracy = mix @ right / mix.sum() + difference
     # The final fit has more labels than a fold. Where the two differ, it is right more often, and
     # the more so the better they are.
     changed = known @ (in_folds.argmax(axis=1) != final.argmax(axis=1)) / (known.sum() + 1e-9)

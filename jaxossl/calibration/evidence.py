@@ -67,13 +67,13 @@ class Evidence:
     def usable(self) -> "Evidence":
         """With finite scores, and without the labels that are no fair sample."""
         scores = {name: finite(getattr(self, name)) for name in ("held_out", "pool", "trained")}
-        fair, logits = ~self._were_asked_for(), self.held_out_logits
+        fair, logits, in_pool = ~self._were_asked_for(), self.held_out_logits, self.held_out_in_pool
         return replace(
             self,
             held_out=scores["held_out"][fair],
             held_out_classes=self.held_out_classes[fair],
             held_out_logits=None if logits is None else logits[fair],
-            held_out_in_pool=None,
+            held_out_in_pool=None if in_pool is None else in_pool[fair],
             pool=scores["pool"],
             trained=scores["trained"],
         )

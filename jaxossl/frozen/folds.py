@@ -16,7 +16,6 @@ from jaxossl.scores.graph import Graph
 from jaxossl.vectors import unit
 
 MIN_POOL = 30  # fewer images make no neighbourhoods, and the pool is then only scored
-MEXP=float(__import__("os").environ.get("MEXP",.5))
 MAX_REFERENCES = 2000  # labeled images that the detector keeps
 
 
@@ -82,8 +81,8 @@ class FoldFitter:
         classifier = classifier if self.uses_pool else regression
 
         soft_labels = scipy.special.softmax(2 * (self.pool @ classifier[0] + classifier[1]), axis=1)
-        # Only half way to the pool's mix, because unknown images inflate the classes they resemble.
-        mix = (known @ soft_labels + 1) ** MEXP
+        # Not quite the pool's mix, because unknown images inflate the classes that they resemble.
+        mix = (known @ soft_labels + 1) ** 0.8
         of_class = np.bincount(labels[references], shares[references])
         weights = shares[references] * (mix / mix.sum() / of_class)[labels[references]]
         sums = [shares[labels == k] @ points[labels == k] for k in range(len(present))]

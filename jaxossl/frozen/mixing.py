@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 RawScores = Float[np.ndarray, "images scores"]
+PROTOTYPE = 2  # its column
 
 
 class Mix(NamedTuple):
@@ -38,9 +39,22 @@ def mix_scores(held_out: RawScores, pool: RawScores | None, labels_per_class: fl
     return Mix(weights, offsets + np.log([contrast, 1 - contrast], dtype=np.float32))
 
 
-def allowances(counts: Int[np.ndarray, " classes"]) -> Float[np.ndarray, " classes"]:
-    """How much higher the images of each class score for its having fewer labels than most."""
-    return (3.5 * np.maximum(counts**-0.5 - np.median(counts) ** -0.5, 0)).astype(np.float32)
+def allowances(
+    counts: Int[np.ndarray, " classes"],
+    held_out: RawScores,
+    pool: RawScores,
+    pool_classes: Int[np.ndarray, " pool"],
+) -> Float[np.ndarray, " classes"]:
+    """How much higher the images of each class score for a reason that is not being unknown.
+
+    Fewer labels cover less of a class, and so do the same labels where the pool holds more of it.
+    """
+    few_labels = np.maximum(counts**-0.5 - np.median(counts) ** -0.5, 0)
+    # The distance to a class's mean does not depend on how common the class is.
+    limit = np.quantile(held_out[:, PROTOTYPE], 0.75) if len(held_out) else -np.inf
+    sizes = np.bincount(pool_classes[pool[:, PROTOTYPE] <= limit], minlength=len(counts)) + 10
+    common = np.maximum(np.log(sizes / np.median(sizes) / 1.3), 0)
+    return (4 * few_labels + 0.8 * common).astype(np.float32)
 
 
 def _standard_sums(reference: RawScores, sums: list[tuple[float, ...]], pool: RawScores) -> Mix:

@@ -190,7 +190,11 @@ def _scores(
         in_folds = fits.of_pool(score, pool)
         scores[fits.hidden] = on_final_scale(scores[fits.hidden], in_folds, pool_scores)
     # Answers of `unknown` raise the scores of unknown images, but not those of a hidden class.
-    return scores, pool_scores, as_if_unknown(fitter, score) if not len(fitter.answered) else np.zeros(0)
+    return (
+        scores,
+        pool_scores,
+        as_if_unknown(fitter, score) if not len(fitter.answered) else np.zeros(0),
+    )
 
 
 def _detector(fits: CrossFit, fitter: FoldFitter) -> FrozenDetector:
@@ -199,11 +203,13 @@ def _detector(fits: CrossFit, fitter: FoldFitter) -> FrozenDetector:
     def raw(fit: FoldFit, features: Features) -> np.ndarray:
         return fit.raw_scores(features)
 
-    counts = fitter.labels.counts
-    of_pool = fits.of_pool(raw, fitter.pool) if fitter.uses_pool else None
+    counts, pool = fitter.labels.counts, fitter.pool
+    of_labels, of_pool = fits.of_labels(raw)[fits.held_out], fits.of_pool(raw, pool)
     per_class = min(counts.sum(), MAX_REFERENCES) / len(counts)
-    mix = mix_scores(fits.of_labels(raw)[fits.held_out], of_pool, per_class)
-    return FrozenDetector(fits.final.raw_scores, *mix, fitter.answered, allowances(counts))
+    mix = mix_scores(of_labels, of_pool if fitter.uses_pool else None, per_class)
+    guesses = _logits(fits.final.classifier, pool).argmax(axis=1)
+    allowed = allowances(counts, of_labels, of_pool, guesses)
+    return FrozenDetector(fits.final.raw_scores, *mix, fitter.answered, allowed)
 
 
 def _directions(features: Features) -> Features:
