@@ -99,8 +99,8 @@ class Predictor:
             together: Every host of the job makes the same call, and they share the work.
                 Otherwise this host's devices do it all.
         """
-        source = open_source(images, labeled=False)
-        scored = self.keeping(keep)._score_source(source, together)
+        model, source = self.keeping(keep), open_source(images, labeled=False)
+        scored = model._score_source(source, together)
         columns = {name: scored.for_every_input(cells) for name, cells in scored.columns().items()}
         return columns | {"path": np.array(source.paths, str)}
 
@@ -126,8 +126,8 @@ class Predictor:
             `accuracy`, `auroc`, `fpr95` and the other measures under `test` in metrics.json.
             What cannot be computed is None. `notes` tells of test images that were trained on.
         """
-        source = open_test(test, self.classes)
-        scored = self.keeping(keep)._score_source(source, together)
+        model, source = self.keeping(keep), open_test(test, self.classes)
+        scored = model._score_source(source, together)
         notes = self._notes_on_test(source, _not_empty(scored.images))
         for note in notes:
             log.warning(note)

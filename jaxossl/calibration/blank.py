@@ -14,7 +14,7 @@ from jaxossl.vectors import X
 SAMPLE = 200  # labeled images of each class that set the limits
 # Each limit is a share of what the plainest class has, and never more than a fixed value.
 CONTRAST_SHARE, MOST_CONTRAST = 0.4, 0.03
-COHERENCE_SHARE, MOST_COHERENCE = 0.6, 0.4
+COHERENCE_SHARE, MOST_COHERENCE = 0.6, 0.3
 
 
 @storable

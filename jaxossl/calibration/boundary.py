@@ -24,7 +24,7 @@ PLACES = np.r_[np.linspace(-30, -5, 40), np.linspace(-4.9, 5.9, 220), np.linspac
 # The prior. These were chosen on the collections of docs/results.md.
 CLEAN = 0.1  # the chance of a clean pool
 SEPARATION_SPREAD = 0.45  # of the log of the separation, about what the accuracy suggests
-GAP, TAIL = 3.0, 2.0  # how much a gap attracts the boundary, and a falling tail repels it
+GAP, TAIL = 2.0, 2.0  # how much a gap attracts the boundary, and a falling tail repels it
 MOSTLY_UNKNOWN = 2.0  # how much less likely a share is for being above one half
 ODD_LABEL = 1e-3  # the floor under g for a label, so that one odd label cannot veto a boundary
 
@@ -138,7 +138,7 @@ def _shape_evidence(x: Scores, known: np.ndarray, places: Grid, pool_size: int) 
     unknown_mean = (1 - known) @ x / (1 - known).sum(axis=-1)
     rise = np.log(np.interp(unknown_mean, PLACES, density) / np.interp(places, PLACES, density))
     rise[:, 0] = 0  # a clean pool has no unknown images to make a mode
-    return GAP * depth_of_gap + TAIL * np.clip(rise, -1, 0)
+    return -GAP * np.log1p(-0.97 * depth_of_gap) + TAIL * np.clip(rise, -1, 0)
 
 
 def weighted_quantiles(values: Scores, weights: Scores, levels: ArrayLike) -> np.ndarray:

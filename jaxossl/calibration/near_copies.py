@@ -14,6 +14,7 @@ CLASSMATES = 20  # of each label, which are searched for its copies
 # Two labels are copies if their distance is below any of these shares.
 OF_CLASSMATES = 0.4  # of the distance to their more distant classmates
 OF_POOL = 0.8  # of the distance between the closest images in the pool nearby
+WELL_WITHIN_POOL = 0.2  # of the same, even if the whole class lies so close: it is one video
 OF_CLASS = 0.1  # of the usual distance within a class, which finds the frames of long videos
 POOL_COPY = 0.02  # the largest distance at which a pool image is a copy
 Vectors = Float[np.ndarray, "_images width"]
@@ -26,14 +27,18 @@ def copy_groups(
 
     All vectors have unit length, and a distance is 1 − cosine.
     """
-    limits = np.full(len(labels), max(OF_CLASS * usual_distance(labeled, labels), 1e-5))
+    usual = usual_distance(labeled, labels)
+    limits = np.full(len(labels), max(OF_CLASS * usual, 1e-5))
 
     # A pool that is much sparser than the labels says nothing about how close those may lie.
     if len(pool) > max(CLASSMATES, len(labels) / 3):
         to_pool, closest = nearest(labeled, pool, 1)
         used, back = np.unique(closest, return_inverse=True)
         among_pool = nearest(pool[used], pool, 2)[0][back.ravel(), 1]
-        limits = np.maximum(limits, OF_POOL * np.minimum(to_pool[:, 0], among_pool))
+        nearby = np.minimum(to_pool[:, 0], among_pool)
+        # Labels from a tidier source all lie closer than the pool's images, and are no copies.
+        modest = np.minimum(OF_POOL * nearby, 0.6 * usual)
+        limits = np.max([limits, modest, WELL_WITHIN_POOL * nearby], axis=0)
 
     pairs = []
     for rows in _classes(labels):

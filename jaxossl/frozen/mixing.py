@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
+from scipy.special import logsumexp
 
 RawScores = Float[np.ndarray, "images scores"]
 PROTOTYPE = 2  # its column
@@ -41,7 +42,9 @@ def mix_scores(held_out: RawScores, pool: RawScores | None, labels_per_class: fl
 
 def allowances(
     counts: Int[np.ndarray, " classes"],
+    mix: Mix,
     held_out: RawScores,
+    held_out_classes: Int[np.ndarray, " held_out"],
     pool: RawScores,
     pool_classes: Int[np.ndarray, " pool"],
 ) -> Float[np.ndarray, " classes"]:
@@ -54,7 +57,15 @@ def allowances(
     limit = np.quantile(held_out[:, PROTOTYPE], 0.75) if len(held_out) else -np.inf
     sizes = np.bincount(pool_classes[pool[:, PROTOTYPE] <= limit], minlength=len(counts)) + 10
     common = np.maximum(np.log(sizes / np.median(sizes) / 1.3), 0)
-    return (4 * few_labels + 0.8 * common).astype(np.float32)
+    expected = 4 * few_labels + 0.8 * common
+    if not len(held_out):
+        return expected.astype(np.float32)
+
+    # How much few labels matter depends on the features, so such a class's own labels may add more.
+    scores = logsumexp(held_out @ mix.weights + mix.offsets, axis=1) - expected[held_out_classes]
+    excess = np.bincount(held_out_classes, scores - np.median(scores), len(counts))
+    trust = 2 * few_labels / (1 + 2 * few_labels * np.bincount(held_out_classes, None, len(counts)))
+    return (expected + np.maximum(trust * excess, 0)).astype(np.float32)
 
 
 def _standard_sums(reference: RawScores, sums: list[tuple[float, ...]], pool: RawScores) -> Mix:

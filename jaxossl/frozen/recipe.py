@@ -208,7 +208,7 @@ def _detector(fits: CrossFit, fitter: FoldFitter) -> FrozenDetector:
     per_class = min(counts.sum(), MAX_REFERENCES) / len(counts)
     mix = mix_scores(of_labels, of_pool if fitter.uses_pool else None, per_class)
     guesses = _logits(fits.final.classifier, pool).argmax(axis=1)
-    allowed = allowances(counts, of_labels, of_pool, guesses)
+    allowed = allowances(counts, mix, of_labels, fits.labels.classes[fits.held_out], of_pool, guesses)
     return FrozenDetector(fits.final.raw_scores, *mix, fitter.answered, allowed)
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxossl import augment, scores
-from jaxossl.calibration.pool_cutoff import pool_cutoff, two_modes
+from jaxossl.methods.sieve.two_modes import two_modes
 
 RNG = np.random.default_rng(0)
 WEIGHTS = RNG.normal(size=(8 * 8 * 3, 5)).astype(np.float32)
@@ -72,15 +72,6 @@ def test_otsu_takes_the_cut_of_greatest_between_group_variance(seed, count):
 
 def test_otsu_of_equal_scores_is_that_score():
     assert scores.otsu([0.5] * 7) == 0.5
-
-
-@pytest.mark.parametrize("unknown", [0, 1000, 6000])
-def test_pool_cutoff_keeps_the_known_mode_and_rejects_the_other(unknown):
-    rng = np.random.default_rng(0)
-    pool = np.r_[rng.normal(size=3000), rng.normal(6, size=unknown)]
-    cutoff = pool_cutoff(pool, labeled_scores=rng.normal(-3, size=60))
-    assert scipy.stats.norm.cdf(cutoff.threshold) > 0.94
-    assert scipy.stats.norm.sf(cutoff.threshold, 6) > 0.98
 
 
 def test_one_mode_is_not_split():

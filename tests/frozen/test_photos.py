@@ -6,20 +6,17 @@ They are the cut-out photos among Tux Paint's stamps: `apt-get install tuxpaint-
 import os
 from pathlib import Path
 
-import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from benchmarks.clothing import draw_split, embed_photos, measure
+import jaxossl
 
 STAMPS = Path(os.environ.get("JAXOSSL_TEST_STAMPS", "/usr/share/tuxpaint/stamps"))
-KNOWN = {
+CLASSES = {
     "mammals": "animals/mammals/**/*.png",
     "fruit": "food/fruit/*.png",
     "flowers": "plants/flowers/**/*.png",
     "coins": "symbols/money/*/coins/*.png",
-}
-UNKNOWN = {  # the first two are close to a known class
     "birds": "animals/birds/*.png",
     "vegetables": "food/vegetables/*.png",
     "vehicles": "vehicles/**/*.png",
@@ -34,8 +31,8 @@ def photos(tmp_path):
     if not STAMPS.is_dir():
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop("needs Debian's tuxpaint-stamps-default, or its stamps folder in JAXOSSL_TEST_STAMPS")
-    for name, pattern in (KNOWN | UNKNOWN).items():
-        folder = tmp_path / "train" / name
+    for name, pattern in CLASSES.items():
+        folder = tmp_path / name
         folder.mkdir(parents=True)
         files = sorted(path.relative_to(STAMPS) for path in STAMPS.glob(pattern))
         files = [
@@ -51,21 +48,18 @@ def photos(tmp_path):
 
 
 @pytest.mark.slow
-def test_unknown_classes_are_found_among_real_photos(photos):
-    features, classes = embed_photos(photos)
+def test_unknown_classes_are_found_among_real_photos(photos, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    from decisions import means, run
 
-    def mean_of_runs(pool):
-        runs = [
-            measure(features, draw_split(classes, [*KNOWN], pool, seed), seed) for seed in range(10)
-        ]
-        return {key: np.mean([run[key] for run in runs]) for key in runs[0]}
-
-    mixed, clean = mean_of_runs("As it comes"), mean_of_runs("Clean")
-    # The comments give the measured values.
-    assert mixed["accuracy"] >= 0.97  # 0.989
-    assert mixed["auroc"] >= 0.88  # 0.907
-    assert mixed["rejected"] >= 0.6  # 0.71
-    assert clean["auroc"] >= 0.73  # 0.771
+    files = sorted(photos.glob("*/*.jpg"))
+    collection = {"embeddings": jaxossl.embed(files), "labels": [f.parent.name for f in files]}
+    mixed, clean = (
+        means([run(collection, kind, 5, seed) for seed in range(20)])
+        for kind in ("As it comes", "Clean pool")
+    )
+    print(dict(mixed), dict(clean))
+    assert mixed["accuracy"] >= 90 and mixed["auroc"] >= 88 and mixed["of_ideal"] >= 85
+    assert clean["auroc"] >= 73
     for mean in (mixed, clean):
-        assert mean["kept"] == pytest.approx(0.95, abs=0.04)
-        assert mean["estimate"] == pytest.approx(mean["share"], abs=0.15)
+        assert mean["rejected"] <= 8 and mean["share_error"] <= 12

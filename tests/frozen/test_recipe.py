@@ -10,10 +10,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from jaxossl import storage
+from jaxossl.calibration.near_copies import unlike_labels
 from jaxossl.errors import InputError
 from jaxossl.frozen import FrozenSettings, fit_frozen
 from jaxossl.frozen.classifier import regress
-from jaxossl.frozen.geometry import distinct_rows
 from jaxossl.vectors import unit
 
 WIDTH = 24
@@ -151,7 +151,7 @@ def test_copies_in_the_pool_change_little_and_are_reported():
     fit = fit_frozen(labeled, LABELS, copies)
     assert fit.share.estimate == pytest.approx(fitted().share.estimate, abs=0.08)
     assert "nearly copies" in fit.notes[0]
-    assert list(distinct_rows(unit(copies), unit(labeled))) == list(range(60, 540))
+    assert list(unlike_labels(unit(copies), unit(labeled), LABELS)) == list(range(60, 540))
 
 
 @pytest.mark.parametrize("each", [1, 2, 12])
@@ -173,7 +173,7 @@ def test_two_classes_learn_from_any_pool_and_few_labels(pool, each):
     assert (logits.argmax(1) == test).all()
     assert (scores <= fit.cutoff.threshold).mean() > 0.7
     assert (fit.held_out_accuracy is None) == (each == 1)
-    assert bool(fit.notes) == (each < 12 or 0 < len(pool) <= 50)
+    assert bool(fit.notes) == (each == 1 or 0 < len(pool) <= 50)
 
 
 def test_200_classes_and_thousands_of_labels():

@@ -102,7 +102,7 @@ def predict(model, detector, images=None):
 
 
 def _infer(images, tile, model, detector):
-    return infer(model, detector, images, mirror=False)
+    return infer(model, detector, None, images, mirror=False)
 
 
 @pytest.fixture(scope="module", params=catalog.METHODS)
