@@ -42,6 +42,11 @@ def gaussian_ramp(progress: Array, length: float) -> Array:
     return jnp.exp(-5 * (1 - ramp(progress, length)) ** 2)
 
 
+def moving_average(old: Array, new: Array, step: Array) -> Array:
+    """An EMA of decay 0.999. Like the weights' EMA, it spans a tenth of the steps at most."""
+    return old + jnp.maximum(0.001, 10 / (10 + step)) * (new - old)
+
+
 def kept_mean(values: PerImage, kept: PerImage) -> Array:
     """The mean over the kept rows. `(kept * values).mean()` is smaller by the share kept."""
     return (kept * values).sum() / jnp.maximum(1, kept.sum())

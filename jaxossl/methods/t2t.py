@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import flax.struct
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array
 from scipy.special import expit
@@ -85,7 +86,7 @@ class T2t(Method):
         labels, keys = batch.labels["labeled"], jax.random.split(batch.key)
         terms = {
             "supervised": losses.cross_entropy(labeled["logits"], labels).mean(),
-            "matching": _matching(net, keys[0], labeled, labels),
+            "matching": matching(net, keys[0], labeled, labels),
             "rotation": losses.cross_entropy(rotated[ROTATION], rotations).mean(),
         }
         if kept:
@@ -94,12 +95,12 @@ class T2t(Method):
             divergence = losses.sharpened_divergence(weak, strong, self.temperature)
             mask = losses.confident(weak, self.threshold) * batch.drawn["weak"]
             ramp = losses.ramp(batch.progress, RAMP)
-            terms["matching_entropy"] = ramp * _matching_entropy(net, keys[1], upright)
+            terms["matching_entropy"] = ramp * matching_entropy(net, keys[1], upright)
             terms["consistency"] = ramp * losses.kept_mean(divergence, mask)
         return terms, memory
 
     def refilter(self, run: Round) -> None:
-        match = expit(-run.score(run.sample, Mismatch()).astype(float))
+        match = match_probabilities(run)
         kept = match > otsu(match)
         run.memory["kept"] = run.task.spread(run.sample, kept)
         run.log["kept_share"] = kept.mean()
@@ -115,7 +116,12 @@ class T2tNoPretrain(T2t):
     pretrain: bool = False
 
 
-def _matching(net: Net, key: Array, labeled: Outputs, labels: Array) -> Array:
+def match_probabilities(run: Round) -> np.ndarray:
+    """How likely each image of the round's sample is to match its predicted class."""
+    return expit(-run.score(run.sample, Mismatch()).astype(float))
+
+
+def matching(net: Net, key: Array, labeled: Outputs, labels: Array) -> Array:
     """An image matches its label, and neither the likeliest wrong class nor a random third."""
     classes = jnp.arange(labeled["logits"].shape[-1])
     wrong = classes != labels[:, None]
@@ -129,7 +135,7 @@ def _matching(net: Net, key: Array, labeled: Outputs, labels: Array) -> Array:
     ).mean()
 
 
-def _matching_entropy(net: Net, key: Array, pool: Outputs) -> Array:
+def matching_entropy(net: Net, key: Array, pool: Outputs) -> Array:
     """The head's entropy for the predicted class, and for a random other one."""
     predicted = pool["logits"].argmax(axis=-1)
     other = losses.draw_among(key, jnp.arange(pool["logits"].shape[-1]) != predicted[:, None])

@@ -135,29 +135,36 @@ def iomatch(f, g, x, memory, align=False):
     }
 
 
-def t2t(f, g, x, memory):
+def matching(f, labeled, labels):
     """Where T2T draws a class, the tests make it take the last one allowed."""
-    views = [x[view] for view in ("labeled", "weak", "strong") if view in x.images]
-    labeled, *kept = f(*views)
-    turned = f(*(np.array([np.rot90(image, k) for image in x["upright"]]) for k in range(4)))
-    labels, classes = x.labels["labeled"], range(f.p(labeled).shape[1])
-    pairs, targets = [], []
+    classes, pairs, targets = range(f.p(labeled).shape[1]), [], []
     for z, y in zip(labeled, labels, strict=True):
         hard = max((k for k in classes if k != y), key=lambda k: f.p(z)[k])
         for k in [y, hard, *[k for k in classes if k not in (y, hard)][-1:]]:
             pairs.append((z, k))
             targets.append(int(k == y))
+    return ce([(1 - m, m) for m in f.match(pairs)], targets)
+
+
+def matching_entropy(f, pool):
+    pairs = []
+    for z, p in zip(pool, f.p(pool), strict=True):
+        pairs += [(z, p.argmax()), (z, [k for k in range(len(p)) if k != p.argmax()][-1])]
+    return mean([entropy([m, 1 - m]) for m in f.match(pairs)])
+
+
+def t2t(f, g, x, memory):
+    views = [x[view] for view in ("labeled", "weak", "strong") if view in x.images]
+    labeled, *kept = f(*views)
+    turned = f(*(np.array([np.rot90(image, k) for image in x["upright"]]) for k in range(4)))
     terms = {
-        "supervised": ce(f.p(labeled), labels),
-        "matching": ce([(1 - m, m) for m in f.match(pairs)], targets),
+        "supervised": ce(f.p(labeled), x.labels["labeled"]),
+        "matching": matching(f, labeled, x.labels["labeled"]),
         "rotation": mean([ce(f.p(z, "turn"), [k] * len(z)) for k, z in enumerate(turned)]),
     }
     if kept:
-        pairs, ramp = [], min(1, x.progress * 200_000 / 40_000)
-        for z in turned[0]:
-            guess = f.p(z).argmax()
-            pairs += [(z, guess), (z, [k for k in classes if k != guess][-1])]
-        terms["matching_entropy"] = ramp * mean([entropy([m, 1 - m]) for m in f.match(pairs)])
+        ramp = min(1, x.progress * 200_000 / 40_000)
+        terms["matching_entropy"] = ramp * matching_entropy(f, turned[0])
         kl, sure = sharpened_kl(g.p(g(*views)[1]), f.p(kept[1]))
         terms["consistency"] = ramp * mean(kl[sure * x.drawn["weak"] > 0])
     return terms

@@ -13,7 +13,7 @@ from jaxossl import catalog
 from jaxossl.methods import losses, optimizers
 from jaxossl.methods.shared.look_ahead import first_meta_state, meta_step
 from jaxossl.models.network import Model
-from tests.methods import oracles, sieve_oracle, toy
+from tests.methods import oracles, rival_oracles, sieve_oracle, toy
 
 draw_among = losses.draw_among
 
@@ -33,7 +33,8 @@ class Step:
         self, name, number=-1, classes=3, progress=0.15, seen=True, turns="predict", **settings
     ):
         rng = np.random.default_rng(2)
-        task = toy.toy_task(classes, held_out=np.arange(20, 30), turns=turns)
+        backbone = toy.ToyMaps() if name == "bdmatch" else None
+        task = toy.toy_task(classes, backbone, held_out=np.arange(20, 30), turns=turns)
         self.stage = catalog.method_class(name)(**settings).stages(task)[number]
         self.model = toy.toy_model(self.stage)
         if name == "opencos" and self.stage.start:
@@ -64,6 +65,7 @@ class Step:
             "weights": rng.random(toy.SIZE, np.float32),
             "guesses": rng.integers(classes, size=toy.SIZE),
         }
+        self.memory |= rival_oracles.memory_of(name, task, rng, seen)
 
     def numpy(self, params=None):
         return toy.Numpy(params or self.params, self.model.variables["batch_stats"])
@@ -94,6 +96,14 @@ CASES = [
     case("openmatch", oracles.openmatch),
     case("iomatch", oracles.iomatch, progress=0.003),
     case("iomatch", partial(oracles.iomatch, align=True), align=True),
+    case("osp", rival_oracles.osp, classes=4),
+    case("osp", rival_oracles.osp, seen=False, classes=2),
+    case("prosub", rival_oracles.prosub),
+    case("prosub", rival_oracles.prosub, progress=0.09, classes=4),
+    case("scomatch", rival_oracles.scomatch),
+    case("scomatch", partial(rival_oracles.scomatch, both=True), both_views=True, seen=False),
+    case("bdmatch", rival_oracles.bdmatch, drop_path=0.0),
+    case("bdmatch", rival_oracles.bdmatch, drop_path=0.0, rotation=True, progress=0.003),
     case("openldn", oracles.openldn, number=0),
     case("openldn", partial(oracles.uda, head="open"), novel_classes=1),
     case("opencos", oracles.opencos),

@@ -21,10 +21,19 @@ class Toy(nn.Module):
         return jnp.tanh(batch_norm(x, train, "bn"))
 
 
-def toy_task(classes, **more):
+class ToyMaps(nn.Module):
+    """For a method that needs a feature map. Its 8 channels make 4 attention heads of 2."""
+
+    @nn.compact
+    def __call__(self, x, train=False):
+        return jnp.tanh(nn.Dense(8, use_bias=False, name="dense")(x)).mean(axis=(1, 2))
+
+
+def toy_task(classes, backbone=None, **more):
     images = np.random.default_rng(0).integers(256, size=(SIZE, *SHAPE), dtype=np.uint8)
     labels = np.where(np.arange(SIZE) < LABELED, np.arange(SIZE) % classes, -1)
-    return Task(take=images.__getitem__, labels=labels, classes=classes, backbone=Toy(), **more)
+    backbone = backbone or Toy()
+    return Task(take=images.__getitem__, labels=labels, classes=classes, backbone=backbone, **more)
 
 
 def random_like(tree, rng):
@@ -40,7 +49,7 @@ def random_like(tree, rng):
 
 
 def toy_model(stage, seed=0):
-    network = Network(Toy(), tuple(stage.heads.items()))
+    network = Network(stage.backbone or Toy(), tuple(stage.heads.items()))
     shapes = jax.eval_shape(network.init, jax.random.key(0), np.zeros((1, *SHAPE), np.float32))
     return Model(network, random_like(shapes, np.random.default_rng(seed)))
 

@@ -19,6 +19,10 @@ methods:
   - orca-no-pretrain
   - openmatch
   - iomatch
+  - osp
+  - prosub
+  - scomatch
+  - bdmatch
   - openldn
   - opencos
   - csi
