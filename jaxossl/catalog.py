@@ -37,6 +37,12 @@ METHODS = {
     "opencos": ("opencos.OpenCos", "FixMatch behind SimCLR's prototypes (Park et al., 2021)"),
     "csi": ("csi.Csi", "Pseudo-Label behind CSI's novelty score (Tack et al., 2020)"),
 }
+# For `recipe=paper`: the published values of the settings whose defaults suit short runs instead.
+PAPER_SETTINGS: dict[str, dict[str, Any]] = {
+    "paf": {"muon": False, "glyph_views": False},
+    "wad": {"muon": False, "views": "paper", "batch_size": 32, "average": 0, "warm_start": False},
+    "supervised": {"strong_views": False},
+}
 
 
 def method_class(name: str) -> Any:

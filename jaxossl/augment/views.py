@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxossl.augment.base import View
-from jaxossl.augment.colour import colour_jitter
-from jaxossl.augment.geometry import affine, random_rotations, weak
+from jaxossl.augment.colour import colour_jitter, contrastive
+from jaxossl.augment.geometry import affine, flip, random_rotations, weak
+from jaxossl.augment.glyphs import redraw
 from jaxossl.augment.randaugment import cutout, strong
 from jaxossl.augment.symmetry import Turns
 
@@ -19,6 +20,17 @@ def light_and_heavy(mirror: bool, turns: Turns) -> tuple[View, View]:
     """Images that cannot be flipped are mostly glyphs, which RandAugment's shifts cut apart."""
     light, heavy = (weak, _strong) if mirror else (affine, _distort)
     return (_then_rotate(light), _then_rotate(heavy)) if turns == "augment" else (light, heavy)
+
+
+def shared_view(view: View, mirror: bool, turns: Turns) -> View:
+    """The view of the same kind that suits the data: weak, strong or contrastive.
+
+    A view of none of these kinds is part of its method, and stays.
+    """
+    light, heavy = light_and_heavy(mirror, turns)
+    crop = contrastive if mirror else redraw
+    kinds: dict[object, View] = {flip: light, weak: light, strong: heavy, contrastive: crop}
+    return kinds.get(view.func if isinstance(view, partial) else view, view)
 
 
 @cache  # a view is a static argument, so a new function would compile again

@@ -32,6 +32,7 @@ class Config:
     images: int | None = None
     minutes: Positive | None = None
     batch_scale: Positive | None = None
+    recipe: Literal["shared", "paper"] | None = None
     optimizer: Literal["method", "muon", "sgd", "fine-tune"] | None = None
     fine_tune_rate: Positive = 3e-5
     mirror: bool | None = None
@@ -48,7 +49,8 @@ class Config:
     def build_method(self) -> Any:
         method = catalog.method_class(self.method) if self.own_method is None else self.own_method
         cls = objects.class_of(method)
-        values = settings.checked(cls, self.settings, f"setting of {self.method}")
+        published = catalog.PAPER_SETTINGS.get(self.method, {}) if self.recipe == "paper" else {}
+        values = settings.checked(cls, {**published, **self.settings}, f"setting of {self.method}")
         try:
             if method is cls:
                 return cls(**values)
@@ -57,6 +59,16 @@ class Config:
             raise InputError(
                 f"Cannot make the method {cls.__name__} ({cause(error)}). Give it what it lacks."
             ) from error
+
+    def choose_optimizer(self, pretrained: bool) -> str:
+        """The setting `optimizer`, or else the one that the recipe and the backbone call for."""
+        if self.optimizer is not None:
+            return self.optimizer
+        if self.recipe == "paper":  # the papers train their labels-only baseline with SGD
+            return "sgd" if self.method == catalog.LABELS_ONLY else "method"
+        if pretrained:
+            return "fine-tune"
+        return "muon" if self.recipe == "shared" else "method"
 
 
 KEYS = [key for key in settings.keys_of(Config) if key not in OBJECTS]
