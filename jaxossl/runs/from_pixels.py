@@ -76,7 +76,8 @@ def train_network(plan: Plan, out: Path | None) -> tuple[Predictor, Findings]:
 
 def _uncalibrated(model: Model, detector: Detector, inputs: Inputs, task: Task) -> Predictor:
     classes, cutoff = inputs.split.classes, Cutoff(0.0, "nothing")
-    return Predictor(model, detector, classes, task.image_shape, inputs.format, task.mirror, cutoff)
+    mirror = task.mirror and not task.one_view
+    return Predictor(model, detector, classes, task.image_shape, inputs.format, mirror, cutoff)
 
 
 def _train_labels_only(plan: Plan, task: Task, out: Path | None) -> Model:

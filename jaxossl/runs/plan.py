@@ -12,10 +12,11 @@ import numpy as np
 from jax.stages import Lowered
 
 from jaxossl import memory, runtime
-from jaxossl.methods import Method, Stage, Task, optimizers
+from jaxossl.augment.views import shared_view
+from jaxossl.methods import Method, Stage, Stream, Task, optimizers
 from jaxossl.models.network import training_arithmetic
 from jaxossl.models.portable import check_storable
-from jaxossl.runs.config import Config
+from jaxossl.runs.config import LENGTHS, Config
 from jaxossl.runs.inputs import Inputs
 from jaxossl.runs.task import hold_out, task_of
 from jaxossl.training import schedule
@@ -24,7 +25,7 @@ from jaxossl.training.step import Chunk
 from jaxossl.training.weights import network_of
 
 log = logging.getLogger("jaxossl")
-TRAINING_KEYS = ("steps", "images", "minutes", "batch_scale", "optimizer", "mirror", "turns")
+TRAINING_KEYS = (*LENGTHS, "batch_scale", "recipe", "optimizer", "mirror", "turns")
 CPU_BATCH = 256  # images a step; for one budget of images, more and smaller steps learn more
 FINE_TUNING_BATCH = 128.0  # at 224 pixels, more would not fit a modest GPU
 SMALLEST_STREAM = 2
@@ -131,7 +132,7 @@ def _plan_training(config: Config, method: Method, inputs: Inputs, began: float)
 
 def choose_batches(config: Config, method: Method, task: Task) -> tuple[Batches, Rehearsal]:
     """Batches that suit the device and fit its memory, and a rehearsal of the stages they give."""
-    optimizer = config.optimizer or ("fine-tune" if task.pretrained else "method")
+    optimizer = config.choose_optimizer(pretrained=bool(task.pretrained))
     if config.batch_scale is not None:
         batches = Batches(optimizer, config.batch_scale)
         return batches, Rehearsal(task, planned_stages(config, method, task, batches))
@@ -193,7 +194,7 @@ def choose_steps(config: Config, method: Method, rehearsal: Rehearsal, began: fl
 
 
 def planned_stages(config: Config, method: Method, task: Task, batches: Batches) -> list[Stage]:
-    """The method's stages, with the run's batch scale and choice of optimiser."""
+    """The method's stages, with the run's batch scale, views and choice of optimiser."""
     scale = batches.batch_scale
     replacements = {
         "muon": optimizers.muon(),
@@ -201,10 +202,14 @@ def planned_stages(config: Config, method: Method, task: Task, batches: Batches)
         "fine-tune": optimizers.fine_tuning(config.fine_tune_rate),
     }
 
+    def planned_stream(stream: Stream) -> Stream:
+        views = stream.views
+        if config.recipe == "shared":
+            views = {name: shared_view(views[name], task.mirror, task.turns) for name in views}
+        return replace(stream, size=max(SMALLEST_STREAM, round(stream.size * scale)), views=views)
+
     def planned(stage: Stage) -> Stage:
-        streams = tuple(
-            replace(s, size=max(SMALLEST_STREAM, round(s.size * scale))) for s in stage.streams
-        )
+        streams = tuple(map(planned_stream, stage.streams))
         optimizer = replacements.get(batches.optimizer, stage.optimizer)
         if batches.optimizer == "fine-tune" and stage.backbone is not None:
             optimizer = stage.optimizer  # this stage's own backbone is not pretrained

@@ -27,6 +27,7 @@ def task_of(config: Config, inputs: Inputs) -> Task:
         backbone=inputs.module,
         declared_unknown=len(inputs.labeled) + np.flatnonzero(inputs.declared_unknown),
         mirror=flips,
+        one_view=config.protocol is not None,
         turns=rotations,
         pretrained=weights,
         seed=config.seed,

@@ -34,6 +34,7 @@ class Task:
         held_out_copies: Pool rows with the pixels of a held-out image.
         declared_unknown: Pool rows that the user marked as belonging to no known class.
         mirror: Whether an image that is flipped left to right is still a likely image of its class.
+        one_view: Whether predictions leave out the flipped image even so, as the papers' do.
         turns: How rotations by 90 degrees may be used on these images.
         pretrained: The backbone's starting "params" and "batch_stats", and the "constants" of its
             input scaling.
@@ -48,6 +49,7 @@ class Task:
     held_out_copies: Rows = field(default_factory=lambda: np.zeros(0, int))
     declared_unknown: Rows = field(default_factory=lambda: np.zeros(0, int))
     mirror: bool = True
+    one_view: bool = False
     turns: Turns = "predict"
     pretrained: Variables | None = None
     seed: int = 0
@@ -130,7 +132,9 @@ class Round:
         """The features and every head's output for one `view` of `rows`, in evaluation mode.
 
         It computes in training's dtype, or with `exact` in full float32, as predictions do.
+        Where those see the plain image alone, so does an exact scan.
         """
+        view = augment.plain if exact and self.task.one_view else view
         seed = np.uint32(self.rng.integers(2**32))
         model = model or self.model
         jit = jax.jit if exact else jit_for(model.network)
