@@ -44,7 +44,7 @@ def _caption(results: Results) -> str:
     ]
     if baseline := baseline_of(results.entries):
         sentences.append(f"Δ is the difference from {baseline}, paired by seed and split.")
-    for trait in ("backbone", "budget", "devices"):
+    for trait in ("backbone", "budget", "views", "optimiser", "devices"):
         if values := dict.fromkeys(result.traits[trait] for result in results.finished):
             sentences.append(f"{trait.capitalize()}: {'; '.join(values)}.")
     return " ".join(sentences)

@@ -21,6 +21,8 @@ MEASURES = {
     "pool_auroc": ("pool", "auroc", "Pool AUROC"),
 }
 DEFAULT_LENGTH = "the method's default length"
+OWN, PUBLISHED = "each method's default", "each paper's"
+VIEWS = {None: OWN, "paper": PUBLISHED, "shared": "the same for all methods"}  # by `recipe`
 T = TypeVar("T")
 
 
@@ -102,10 +104,20 @@ def _traits(record: dict[str, Any]) -> dict[str, str]:
         "settings": json.dumps([record["settings"], record["optimizer"], record["batch_scale"]]),
         "backbone": f"{record['backbone']}{' (frozen)' if record['frozen'] else ''}",
         "budget": _budget(record),
+        "views": VIEWS[record.get("recipe")],
+        "optimiser": _optimiser(record),
         "versions": ", ".join(f"{name} {number}" for name, number in about["versions"].items()),
         "devices": about["devices"],
         "arithmetic": about.get("arithmetic") or "unrecorded",
     }
+
+
+def _optimiser(record: dict[str, Any]) -> str:
+    name = record["optimizer"]
+    is_open = name in (None, "method") or "optimizer" in record[RECORD]["chosen"]
+    if record.get("recipe") == "paper" and is_open:
+        return PUBLISHED
+    return OWN if name in (None, "method") else name
 
 
 def _budget(record: dict[str, Any]) -> str:
@@ -119,7 +131,8 @@ def _budget(record: dict[str, Any]) -> str:
 ALIKE = {
     "split": ("setting", "mismatch", "seed"),
     "settings": ("setting", "variant"),
-    **dict.fromkeys(("backbone", "budget", "versions", "devices", "arithmetic"), ("setting",)),
+    **dict.fromkeys(("backbone", "budget", "views", "optimiser"), ("setting",)),
+    **dict.fromkeys(("versions", "devices", "arithmetic"), ("setting",)),
 }
 UNQUOTED = ("split", "settings")  # their texts would tell a reader nothing
 

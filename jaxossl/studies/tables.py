@@ -107,7 +107,7 @@ def by_run(results: Sequence[Result]) -> Columns:
     rows = [
         asdict(result.entry)
         | result.numbers
-        | {k: result.traits[k] for k in ("backbone", "budget")}
+        | {k: result.traits[k] for k in ("backbone", "budget", "views", "optimiser")}
         for result in results
     ]
     return {name: [row[name] for row in rows] for name in (rows[0] if rows else ["folder"])}

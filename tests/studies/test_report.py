@@ -15,7 +15,7 @@ from jaxossl.errors import InputError
 from jaxossl.runs.folder import as_mapping, write_record
 from jaxossl.studies import tables
 from jaxossl.studies.manifest import read_manifest, write_manifest
-from jaxossl.studies.report import plot, write_study_report
+from jaxossl.studies.report import _caption, plot, write_study_report
 from jaxossl.studies.results import read_results
 from jaxossl.studies.study import read_study
 from jaxossl.studies.summary import summarise
@@ -136,6 +136,7 @@ def test_missing_runs_are_flagged_and_only_matching_runs_are_paired(study):
     ("changes", "words"),
     [
         ({"backbone": "wrn-28-2"}, "backbone than supervised_m0.3_s0 (wrn-28-2, not small-16)"),
+        ({"recipe": None}, "(each method's default, not the same for all methods)"),
         ({"images": 2000}, "(2,000 images, not 1,000 images)"),
         ({"about": {"paper_schedule": True}}, "(the paper's schedule, not 1,000 images)"),
         ({"about": {"versions": {"jax": "0.1"}}}, "(jax 0.1, not jaxossl"),
@@ -148,6 +149,25 @@ def test_an_unlike_run_is_flagged(study, changes, words):
     edit(study / "paf_m0.6_s2", **changes)
     [warning] = read_results(study).warnings
     assert words in warning and warning.endswith(": paf_m0.6_s2.")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "optimizers", "chosen", "words"),
+    [
+        ("shared", ["muon"], [], "the same for all methods. Optimiser: muon."),
+        ("paper", ["sgd", "method"], ["optimizer"], "each paper's. Optimiser: each paper's."),
+        ("paper", ["muon"], [], "each paper's. Optimiser: muon."),
+        (None, ["method"], [], "each method's default. Optimiser: each method's default."),
+    ],
+)
+def test_the_table_says_whose_views_and_optimiser_it_compares(
+    made, tmp_path, recipe, optimizers, chosen, words
+):
+    for name, optimizer in {"supervised": optimizers[0], "paf": optimizers[-1]}.items():
+        run = shutil.copytree(made / f"{name}_m0.3_s0", tmp_path / name)
+        edit(run, {"chosen": ["steps", *chosen]}, recipe=recipe, optimizer=optimizer)
+    results = read_results(tmp_path)
+    assert f"Views: {words}" in _caption(results) and not results.warnings
 
 
 def test_a_folder_of_single_runs_needs_no_manifest(made, tmp_path):

@@ -110,6 +110,36 @@ def test_each_shipped_study_is_valid_and_has_the_baseline(name):
             (method, mismatch, 150_000) for method in catalog.METHODS for mismatch in (0.3, 0.6)
         }
     else:
-        assert {config.steps for _, config in runs} == {"paper"}
+        assert {(config.steps, config.recipe) for _, config in runs} == {("paper", "paper")}
     if name == "paf-ablations":
         assert len({config.build_method() for _, config in runs}) == len(runs) == 7
+
+
+def methods_of(study):
+    return {c.method: c.build_method() for _, c in read_study(f"studies/{study}", {"seeds": [0]})}
+
+
+@pytest.mark.parametrize(
+    ("study", "unknown"),
+    [
+        ("mnist", 10 - 6),
+        ("paf-mnist", 10 - 6),
+        ("paf-cifar10", 10 - 6),
+        ("paf-cifar100", 100 - 50),
+        ("paf-tiny-imagenet", 200 - 100),
+        ("wad-cifar10", 10 - 2),
+        ("wad-cifar100", 100 - 20),
+        ("wad-cross-dataset", 668),
+        ("wad-tiny-imagenet", 200 - 20),
+    ],
+)
+def test_methods_that_must_be_told_the_unknown_classes_are(study, unknown):
+    methods = methods_of(study).values()
+    assert {m.novel_classes for m in methods if hasattr(m, "novel_classes")} == {unknown}
+
+
+def test_the_study_of_cifar100_has_the_published_settings():
+    methods = methods_of("paf-cifar100")
+    assert not methods["paf"].muon and not methods["wad"].muon
+    assert (methods["iomatch"].align, methods["iomatch"].weight_decay) == (True, 1e-3)
+    assert methods["openmatch"].consistency_weight == 1

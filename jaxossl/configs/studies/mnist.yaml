@@ -2,7 +2,7 @@
 config: paf/mnist
 methods:
   - supervised
-  # A control: the labels alone, under the plain shifts that the baselines give them.
+  # A control: the labels alone, under the weak view that the baselines give them.
   - {name: supervised with weak views, method: supervised, strong_views: false}
   - sieve
   - paf
@@ -30,9 +30,11 @@ mismatches: [0.3, 0.6]
 seeds: [0]
 images: 150000
 backbone: small-16
+recipe: shared
 optimizer: muon  # the papers' optimisers need far longer schedules
 pool_size: 6000
 csi.views: 2
 orca.novel_classes: 4
 orca-no-pretrain.novel_classes: 4
 openldn.novel_classes: 4
+scomatch.both_views: true

@@ -11,4 +11,5 @@ methods:
 mismatches: [0.3]
 seeds: [0, 1, 2]
 steps: paper
+recipe: paper
 backbone: wrn-28-2

@@ -3,6 +3,7 @@ config: paf/cifar10-gaussian
 methods: [supervised, t2t, openmatch, iomatch, paf, sieve]
 seeds: [0, 1, 2]
 steps: paper
+recipe: paper
 backbone: wrn-28-2
 vary:
   unknown_sources:

@@ -4,4 +4,7 @@ methods: [supervised, ds3l, uasd, ccssl, t2t, t2t-no-pretrain, orca, orca-no-pre
 mismatches: [0, 0.2, 0.4, 0.6, 0.8, 1]
 seeds: [0, 1, 2]
 steps: paper
+recipe: paper
 backbone: wrn-28-2
+orca.novel_classes: 8
+orca-no-pretrain.novel_classes: 8
