@@ -7,6 +7,8 @@ from typing import Any
 from jaxossl.errors import InputError
 from jaxossl.settings import Count, Fraction, check_fields
 
+OUTLIERS = "test_outliers: "  # a test outlier's label is this, then its source
+
 
 @dataclass(frozen=True, kw_only=True)
 class Protocol:
@@ -26,6 +28,8 @@ class Protocol:
         unknown_count: The number of unknown images in the pool. Used when mismatch is null.
         unknown_sources: Where unknown images come from, in place of the data set's other classes:
             tfds:NAME:SPLIT, a path, gaussian or uniform.
+        test_outliers: Sources of the same kinds, whose images join the test set alone. Each gives
+            at most as many as the data set's test split has, and is measured by itself.
         image_size: The side that images are scaled to; null leaves the choice to the run.
         split_file: A JSON file that lists the labeled, pool and test images, in place of a draw.
     """
@@ -41,17 +45,20 @@ class Protocol:
     mismatch: Fraction | None = None
     unknown_count: Count | None = None
     unknown_sources: tuple[str, ...] = ()
+    test_outliers: tuple[str, ...] | None = None
     image_size: int | None = None
     split_file: str | None = None
 
     def __post_init__(self) -> None:
-        for key in ("known_classes", "class_names", "unknown_sources"):
+        for key in ("known_classes", "class_names", "unknown_sources", "test_outliers"):
             if isinstance(value := getattr(self, key), str):
                 object.__setattr__(self, key, (value,))
         check_fields(self, "protocol.")
         for key in ("class_names", "unknown_sources"):
             self._require(key, _is_list_of(getattr(self, key), str), "a list of names")
         self._check_known_classes()
+        if self.test_outliers is not None:
+            self._check_test_outliers(self.test_outliers)
         if self.split_file is None:
             self._check_draw()
 
@@ -62,6 +69,15 @@ class Protocol:
         else:
             valid = (type(known) is int and known >= 2) or (known is None and bool(self.split_file))
         self._require("known_classes", valid, "two or more distinct ids or names, or their count")
+
+    def _check_test_outliers(self, sources: tuple[str, ...]) -> None:
+        valid = _is_list_of(sources, str) and len(set(sources)) == len(sources)
+        self._require("test_outliers", valid, "a list of distinct sources")
+        if both := [source for source in sources if source in self.unknown_sources]:
+            raise InputError(
+                f"{both[0]} is under both protocol.test_outliers and unknown_sources, but test "
+                "outliers must be of a kind that the pool never held. Remove it from one."
+            )
 
     def _check_draw(self) -> None:
         if (self.labels_per_class is None) == (self.label_share is None):

@@ -1,14 +1,16 @@
 """Drawing a protocol's labeled set and pool."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from jaxossl.data.datasets import known_classes, open_dataset, open_unknown_sources
-from jaxossl.data.protocol import Protocol
-from jaxossl.data.source import concatenate
+from jaxossl.data.datasets import Dataset, known_classes, open_dataset, open_unknown_sources
+from jaxossl.data.protocol import OUTLIERS, Protocol
+from jaxossl.data.source import Source, concatenate
 from jaxossl.data.split_files import read_split
 from jaxossl.data.splits import Split
 from jaxossl.errors import InputError
@@ -21,8 +23,33 @@ def protocol_split(protocol: Protocol, seed: int, data: str | Path | None = None
     and the pools of two mismatches share as many images as they can.
     """
     dataset = open_dataset(protocol, None if data is None else Path(data).expanduser())
-    if protocol.split_file is not None:
-        return read_split(protocol, dataset)
+    outliers = [_test_outliers(name, protocol, dataset) for name in protocol.test_outliers or ()]
+    thinned = partial(_thin_outliers, protocol, len(dataset.test))
+    if protocol.split_file is None:
+        test = concatenate([dataset.test, *map(thinned, outliers)])
+        return _draw(protocol, replace(dataset, test=test), seed)
+    # A split file may list any of the outliers, so they are thinned only after it is read.
+    split = read_split(protocol, replace(dataset, test=concatenate([dataset.test, *outliers])))
+    return replace(split, test=None if split.test is None else thinned(split.test))
+
+
+def _test_outliers(name: str, protocol: Protocol, dataset: Dataset) -> Source:
+    alone = replace(protocol, unknown_sources=(name,), test_outliers=None)
+    if not len(source := open_unknown_sources(alone, dataset)):
+        raise InputError(f"{name} holds no images. Remove it from protocol.test_outliers.")
+    return source.with_labels(np.broadcast_to(OUTLIERS + name, len(source)))
+
+
+def _thin_outliers(protocol: Protocol, most: int, test: Source) -> Source:
+    """`test` with at `most` so many outliers of each source: the same ones for every seed."""
+    kept = np.ones(len(test), bool)
+    for name in protocol.test_outliers or ():
+        rows = np.flatnonzero(test.labels == OUTLIERS + name)
+        kept[np.random.default_rng(0).permutation(rows)[most:]] = False
+    return test.select(kept)
+
+
+def _draw(protocol: Protocol, dataset: Dataset, seed: int) -> Split:
     classes = known_classes(protocol, dataset)
     train, labels = dataset.train, dataset.train.labels
     assert labels is not None

@@ -18,6 +18,10 @@ MEASURES = {
     "auroc": ("test", "auroc", "AUROC"),
     "open_accuracy": ("test", "open_accuracy", "Open-set accuracy"),
     "fpr95": ("test", "fpr95", "FPR95"),
+    "aupr": ("test", "aupr", "AUPR"),
+    "oscr": ("test", "oscr", "OSCR"),
+    "calibration_error": ("test", "calibration_error", "Calibration error"),
+    "outlier_auroc": ("test", "outlier_auroc", "Outlier AUROC"),
     "pool_auroc": ("pool", "auroc", "Pool AUROC"),
 }
 DEFAULT_LENGTH = "the method's default length"
@@ -62,7 +66,7 @@ def read_results(folder: Path) -> Results:
                     finished.append(Result(entry, _numbers(run), _traits(record)))
                 else:
                     lacking.append(("Missing, begun but not finished", name))
-        except (InputError, KeyError, TypeError, ValueError):
+        except (InputError, AttributeError, KeyError, TypeError, ValueError):
             lacking.append(("Missing, damaged or of another format", name))
         entries += [entry] if entry else []
     by_reason = grouped(lacking, lambda pair: pair[0]).items()
@@ -92,7 +96,8 @@ def _entry_of(name: str, record: dict[str, Any]) -> Entry:
 
 def _numbers(run: Path) -> dict[str, float | None]:
     metrics = read_json(run / METRICS)
-    numbers = {name: metrics[part][key] for name, (part, key, _) in MEASURES.items()}
+    # Runs of earlier versions lack some of the measures.
+    numbers = {name: metrics[part].get(key) for name, (part, key, _) in MEASURES.items()}
     numbers["seconds"] = metrics["seconds"]
     return {name: None if value is None else float(value) for name, value in numbers.items()}
 

@@ -10,7 +10,8 @@ from jaxossl.studies.results import MEASURES, Result
 from jaxossl.studies.summary import Estimate, Row
 
 Columns = dict[str, list[Any]]
-SHOWN, COMPARED = ("accuracy", "auroc", "open_accuracy", "pool_auroc"), ("accuracy", "auroc")
+SHOWN = ("accuracy", "auroc", "outlier_auroc", "open_accuracy", "pool_auroc")
+COMPARED = ("accuracy", "auroc")
 TEXT_COLUMNS = ("Setting", "Method")
 BLANK = "–"
 _LATEX = str.maketrans(

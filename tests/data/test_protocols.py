@@ -63,10 +63,17 @@ def data(tmp_path_factory):
         ("wad/tiny-imagenet", 200, 500, (20, 800, 9200, 13_800)),
         ("wad/cross-dataset", 10, 5000, (6, 2400, 27_600, 41_400)),
         ("wad/mnist", 10, 6000, (6, 60, 7000, 3000)),
+        ("openmatch/cifar10", 10, 5000, (6, 300, 29_700, 20_000)),
+        ("openmatch/cifar100-55", 100, 500, (55, 2750, 24_750, 22_500)),
+        ("openmatch/cifar100-80", 100, 500, (80, 4000, 36_000, 10_000)),
+        ("iomatch/cifar10", 10, 5000, (6, 150, 29_850, 20_000)),
+        ("iomatch/cifar100-20", 100, 500, (20, 500, 9500, 40_000)),
+        ("iomatch/cifar100-50", 100, 500, (50, 1250, 23_750, 25_000)),
+        ("iomatch/cifar100-80", 100, 500, (80, 2000, 38_000, 10_000)),
     ],
 )  # fmt: skip
 def test_shipped_protocols_have_the_papers_counts(tmp_path, name, classes, each, expected):
-    protocol = shipped(name)
+    protocol = shipped(name, test_outliers=None)
     if any(source.startswith("tfds:") for source in protocol.unknown_sources):
         protocol = shipped(name, unknown_sources="uniform")
     data = write_npz(tmp_path / "data.npz", classes, each)
@@ -85,6 +92,40 @@ def test_a_split_is_disjoint_truthful_and_keeps_its_labels_at_any_mismatch(data,
     assert split.pool.labels is None and not split.declared_unknown.any()
     assert labeled == numbers(protocol_split(SMALL, seed, data).labeled)
     assert labeled != numbers(protocol_split(SMALL, seed + 1, data).labeled)
+
+
+def test_test_outliers_join_only_the_test_set_and_survive_a_split_file(data, tmp_path):
+    outside = np.arange(1000, 1040, dtype="<u4").view(np.uint8).reshape(-1, 2, 2, 1)
+    np.savez(tmp_path / "outside.npz", images=outside)
+    protocol = dataclasses.replace(SMALL, test_outliers=("uniform", str(tmp_path / "outside.npz")))
+    split, usual = protocol_split(protocol, 0, data), protocol_split(SMALL, 0, data)
+    assert numbers(split.pool) == numbers(usual.pool)
+    assert numbers(split.labeled) == numbers(usual.labeled)
+    test = numbers(split.test)
+    assert test[:10] == numbers(usual.test) and len(set(test)) == 30
+    assert set(test[20:]) < set(range(1000, 1040)) and max(test[20:]) > 1020
+    names = [f"test_outliers: {name}" for name in protocol.test_outliers]
+    assert split.test.labels[10:].tolist() == np.repeat(names, 10).tolist()
+    assert numbers(protocol_split(protocol, 1, data).test) == test
+
+    save_split(split, tmp_path / "split.json")
+    listed = dataclasses.replace(protocol, split_file=str(tmp_path / "split.json"))
+    again = protocol_split(listed, 1, data).test
+    assert numbers(again) == test and again.labels.tolist() == split.test.labels.tolist()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"test_outliers": "uniform", "unknown_sources": "uniform"}, "pool never held"),
+        ({"test_outliers": ["uniform", "uniform"]}, "distinct sources"),
+        ({"test_outliers": 3}, "distinct sources"),
+        ({"test_outliers": "nowhere"}, "nowhere"),
+    ],
+)
+def test_wrong_test_outliers_are_refused(data, changes, message):
+    with pytest.raises(InputError, match=message):
+        protocol_split(dataclasses.replace(SMALL, **changes), 0, data)
 
 
 def test_position_in_the_pool_does_not_tell_the_truth(data):

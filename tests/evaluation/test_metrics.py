@@ -3,11 +3,22 @@ import math
 
 import numpy as np
 import pytest
+import scipy.special
 import sklearn.metrics
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxossl.evaluation.metrics import MEASURES, auroc, binomial_interval, fpr95, measure
+from jaxossl.data.protocol import OUTLIERS
+from jaxossl.evaluation.metrics import (
+    MEASURES,
+    aupr,
+    auroc,
+    binomial_interval,
+    calibration_error,
+    fpr95,
+    measure,
+    oscr,
+)
 from tests.evaluation import made
 
 tied_scores = st.lists(st.integers(0, 12), min_size=1, max_size=60).map(np.float32)
@@ -21,6 +32,32 @@ def test_auroc_counts_pairs_and_fpr95_matches_scikit_learn_with_ties(known, unkn
     knownness = -np.concatenate([known, unknown])
     fpr, tpr, _ = sklearn.metrics.roc_curve(is_known, knownness, drop_intermediate=False)
     assert fpr95(known, unknown) == pytest.approx(fpr[np.argmax(tpr >= 0.95)])
+
+
+@given(tied_scores, tied_scores, st.randoms())
+def test_aupr_and_oscr_are_the_areas_under_their_curves(known, unknown, random):
+    correct = np.array([random.random() < 0.6 for _ in known])
+    precision_area = rate_area = 0
+    for cutoff in range(13):
+        if found := sum(unknown >= cutoff):
+            precision = found / (found + sum(known >= cutoff))
+            precision_area += np.mean(unknown == cutoff) * precision
+        rates = [np.mean(correct & (known <= c)) for c in (cutoff - 1, cutoff)]
+        rate_area += np.mean(unknown == cutoff) * np.mean(rates)
+    assert aupr(known, unknown) == pytest.approx(precision_area)
+    assert oscr(known, correct, unknown) == pytest.approx(rate_area)
+
+
+def looped_calibration_error(confidence, correct):
+    bins = [(k / 15 < confidence) & (confidence <= (k + 1) / 15) for k in range(15)]
+    return sum(b.mean() * abs(correct[b].mean() - confidence[b].mean()) for b in bins if b.any())
+
+
+@given(st.lists(st.tuples(st.integers(1, 30), st.booleans()), min_size=1))
+def test_calibration_error_weighs_each_bins_gap(rows):
+    confidence, correct = np.array([n / 30 for n, _ in rows]), np.array([hit for _, hit in rows])
+    expected = looped_calibration_error(confidence, correct)
+    assert calibration_error(confidence, correct) == pytest.approx(expected, abs=1e-12)
 
 
 def test_scores_that_are_not_finite_rank_at_the_ends():
@@ -54,6 +91,14 @@ def test_measures_match_scikit_learn():
     expected = {
         "accuracy": sklearn.metrics.accuracy_score(truth[known], guess[known]),
         "auroc": sklearn.metrics.roc_auc_score(~known, scored.unknown_score),
+        "aupr": sklearn.metrics.average_precision_score(~known, scored.unknown_score),
+        "oscr": np.mean(
+            (guess == truth)[known, None]
+            & (scored.unknown_score[known, None] < scored.unknown_score[~known])
+        ),
+        "calibration_error": looped_calibration_error(
+            scipy.special.softmax(scored.logits, axis=1).max(axis=1)[known], (guess == truth)[known]
+        ),
         "open_accuracy": sklearn.metrics.balanced_accuracy_score(
             truth, np.where(rejected, "?", guess)
         ),
@@ -71,12 +116,41 @@ def test_measures_match_scikit_learn():
         assert row["mistaken_for"] == made.CLASSES[counts.argmax()]
 
 
+def test_test_outliers_are_measured_by_source_and_change_no_other_measure():
+    def with_noise(kinds):
+        scored = made.scored(kinds)
+        noise = np.random.default_rng(0).normal(size=len(kinds))
+        logits = 5 * np.eye(3)[kinds % 3]
+        return dataclasses.replace(scored, logits=logits, unknown_score=noise + (kinds > 2))
+
+    kinds = np.append(np.arange(100) % 4, [4] * 20 + [5] * 30)
+    scored = with_noise(kinds)
+    labels = [*scored.images.labels[:100], *[f"{OUTLIERS}a"] * 20, *[f"{OUTLIERS}b"] * 30]
+    images = dataclasses.replace(scored.images, labels=np.array(labels))
+    result, without = (
+        measure(dataclasses.replace(scored, images=images)),
+        measure(with_noise(kinds[:100])),
+    )
+    changed = {key for key in MEASURES if result[key] != without[key]}
+    assert changed == {"images", "outlier_auroc", "outliers", "per_class"}
+
+    rows = [(kinds < 3) | (kinds == kind) for kind in (4, 5)]
+    areas = [sklearn.metrics.roc_auc_score(kinds[r] > 2, scored.unknown_score[r]) for r in rows]
+    found = [(source["name"], source["images"], source["auroc"]) for source in result["outliers"]]
+    assert found == [("a", 20, pytest.approx(areas[0])), ("b", 30, pytest.approx(areas[1]))]
+    assert result["outlier_auroc"] == pytest.approx(np.mean(areas))
+
+
+NEED_BOTH = {"auroc", "aupr", "oscr", "fpr95", "outlier_auroc"}
+NEED_KNOWN = {"accuracy", "calibration_error", "known_rejected", "known_rejected_interval"}
+
+
 @pytest.mark.parametrize(
     ("kinds", "missing"),
     [
-        ([0, 1], {"auroc", "fpr95", "unknown_rejected"}),
-        ([3, 4], {"accuracy", "auroc", "fpr95", "known_rejected", "known_rejected_interval"}),
-        ([], set(MEASURES) - {"images", "known_images", "unknown_images", "per_class"}),
+        ([0, 1], NEED_BOTH | {"unknown_rejected"}),
+        ([3, 4], NEED_BOTH | NEED_KNOWN),
+        ([], set(MEASURES) - {"images", "known_images", "unknown_images", "outliers", "per_class"}),
     ],
 )
 def test_what_cannot_be_computed_is_none(kinds, missing):

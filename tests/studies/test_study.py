@@ -143,3 +143,14 @@ def test_the_study_of_cifar100_has_the_published_settings():
     assert not methods["paf"].muon and not methods["wad"].muon
     assert (methods["iomatch"].align, methods["iomatch"].weight_decay) == (True, 1e-3)
     assert methods["openmatch"].consistency_weight == 1
+
+
+@pytest.mark.parametrize(
+    "path",
+    sorted(SHIPPED.glob("*match/cifar100-*.yaml")),
+    ids=lambda p: f"{p.parent.name}/{p.stem}",
+)
+def test_every_cifar100_protocol_gives_a_method_the_same_settings(path):
+    expected = methods_of("paf-cifar100")
+    for _, config in read_study("studies/iomatch-cifar10", {"config": str(path), "seeds": [0]}):
+        assert config.build_method() == expected[config.method]
