@@ -45,7 +45,7 @@ def measure(scored: Scored) -> dict[str, Any]:
     correct = label == truth
 
     recalls = [share((correct & ~rejected)[truth == name]) for name in scored.classes]
-    outliers = [
+    outliers: list[dict[str, Any]] = [
         {
             "name": name.removeprefix(OUTLIERS),
             "images": int((truth == name).sum()),
