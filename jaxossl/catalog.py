@@ -29,9 +29,19 @@ METHODS = {
     "orca-no-pretrain": ("orca.OrcaNoPretrain", "ORCA without SimCLR, all layers trained"),
     "openmatch": ("openmatch.OpenMatch", "FixMatch behind one-vs-all heads (Saito et al., 2021)"),
     "iomatch": ("iomatch.IoMatch", "Soft targets with one unknown class (Li et al., 2023)"),
+    "osp": ("osp.Osp", "T2T with unknown images' semantics pruned away (Wang et al., 2023)"),
+    "prosub": ("prosub.ProSub", "FixMatch behind the classes' subspace (Wallin et al., 2024)"),
+    "scomatch": ("scomatch.ScoMatch", "Self-training with one unknown class (Wang et al., 2024)"),
+    "bdmatch": ("bdmatch.BdMatch", "Balanced binary tasks, one a class (Hang and Zhang, 2024)"),
     "openldn": ("openldn.OpenLdn", "Discovers novel classes, then UDA (Rizve et al., 2022)"),
     "opencos": ("opencos.OpenCos", "FixMatch behind SimCLR's prototypes (Park et al., 2021)"),
     "csi": ("csi.Csi", "Pseudo-Label behind CSI's novelty score (Tack et al., 2020)"),
+}
+# For `recipe=paper`: the published values of the settings whose defaults suit short runs instead.
+PAPER_SETTINGS: dict[str, dict[str, Any]] = {
+    "paf": {"muon": False, "glyph_views": False},
+    "wad": {"muon": False, "views": "paper", "batch_size": 32, "average": 0, "warm_start": False},
+    "supervised": {"strong_views": False},
 }
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
-from scipy.special import expit, logsumexp, ndtri, softmax
+from scipy.special import expit, logit, logsumexp, ndtri, softmax
 
 from jaxossl.calibration.evidence import Evidence, Scores
 
@@ -23,8 +23,10 @@ PLACES = np.r_[np.linspace(-30, -5, 40), np.linspace(-4.9, 5.9, 220), np.linspac
 
 # The prior. These were chosen on the collections of docs/results.md.
 CLEAN = 0.1  # the chance of a clean pool
+CLEAN_WITHOUT_LABELS = 0.3  # with none held out, only a clear shape should set the cutoff low
 SEPARATION_SPREAD = 0.45  # of the log of the separation, about what the accuracy suggests
-GAP, TAIL = 2.0, 2.0  # how much a gap attracts the boundary, and a falling tail repels it
+FAR_OFF = 0.15  # the prior of any larger separation, relative to the likeliest one
+GAP, TAIL = 3.0, 2.0  # how much a gap attracts the boundary, and a falling tail repels it
 MOSTLY_UNKNOWN = 2.0  # how much less likely a share is for being above one half
 ODD_LABEL = 1e-3  # the floor under g for a label, so that one odd label cannot veto a boundary
 
@@ -87,7 +89,7 @@ def fit_boundaries(evidence: Evidence) -> Boundaries:
     log_likelihood = np.log(odds / (1 + odds)) @ weights
     log_likelihood -= len(pool) * np.log1p(ratio * known).mean(axis=-1)
 
-    log_prior = _share_prior() + _slope_prior(x, known, evidence.skill)
+    log_prior = _share_prior(CLEAN if len(held_out) else CLEAN_WITHOUT_LABELS) + _slope_prior(x, known, evidence.skill)
     if len(evidence.as_if_unknown):
         hidden_mean = (evidence.as_if_unknown.mean() - mean) / std
         log_prior += _separation_evidence(x, known, hidden_mean, evidence.classes)
@@ -97,8 +99,8 @@ def fit_boundaries(evidence: Evidence) -> Boundaries:
     )
 
 
-def _share_prior() -> Float[np.ndarray, " shares"]:
-    mass = np.r_[CLEAN, np.full(len(SHARES) - 1, (1 - CLEAN) / (len(SHARES) - 1))]
+def _share_prior(clean: float) -> Float[np.ndarray, " shares"]:
+    mass = np.r_[clean, np.full(len(SHARES) - 1, (1 - clean) / (len(SHARES) - 1))]
     return np.log(mass) - MOSTLY_UNKNOWN * np.maximum(SHARES - 0.5, 0)
 
 
@@ -112,7 +114,9 @@ def _slope_prior(x: Scores, known: np.ndarray, skill: float) -> Grid:
     mean = known @ x / known.sum(axis=-1)
     spread = np.sqrt(np.maximum(known @ x**2 / known.sum(axis=-1) - mean**2, 1e-6))
     expected = 0.75 + 1.3 * ndtri(np.clip(skill, 0.42, 0.995))
-    log_prior = -0.5 * (np.log(SLOPES * spread / expected) / SEPARATION_SPREAD) ** 2
+    errors = np.log(SLOPES * spread / expected) / SEPARATION_SPREAD
+    # Unknown images may be of quite another kind, and so lie much farther off.
+    log_prior = np.log(np.exp(-0.5 * errors**2) + FAR_OFF * (errors > 0) + 1e-300)
     return log_prior - logsumexp(log_prior, axis=0)
 
 
@@ -133,12 +137,14 @@ def _shape_evidence(x: Scores, known: np.ndarray, places: Grid, pool_size: int) 
     bandwidth = 0.2 * max(1, 500 / pool_size) ** 0.2
     density = np.exp(-0.5 * ((PLACES[:, None] - x) / bandwidth) ** 2).mean(axis=1) + 0.01
     peaks = np.minimum(np.maximum.accumulate(density), np.maximum.accumulate(density[::-1])[::-1])
-    depth_of_gap = np.interp(places, PLACES, 1 - density / peaks)
+    # A gap counts as far as g falls within it. These are the places where g passes even steps.
+    passes = places[..., None] + logit(np.linspace(0.1, 0.9, 5)) / SLOPES[..., None]
+    depth_of_gap = np.interp(passes, PLACES, 1 - density / peaks).mean(axis=-1)
 
     unknown_mean = (1 - known) @ x / (1 - known).sum(axis=-1)
     rise = np.log(np.interp(unknown_mean, PLACES, density) / np.interp(places, PLACES, density))
     rise[:, 0] = 0  # a clean pool has no unknown images to make a mode
-    return -GAP * np.log1p(-0.97 * depth_of_gap) + TAIL * np.clip(rise, -1, 0)
+    return -GAP * np.log1p(-0.98 * depth_of_gap) + TAIL * np.clip(rise, -1, 0)
 
 
 def weighted_quantiles(values: Scores, weights: Scores, levels: ArrayLike) -> np.ndarray:

@@ -103,7 +103,8 @@ def _evidence_of_twin(plan: Plan, task: Task, out: Path | None) -> Evidence:
 
 def _uncalibrated(model: Model, detector: Detector, inputs: Inputs, task: Task) -> Predictor:
     classes, cutoff = inputs.split.classes, Cutoff(0.0, "nothing")
-    return Predictor(model, detector, classes, task.image_shape, inputs.format, task.mirror, cutoff)
+    mirror = task.predicts_with_flip
+    return Predictor(model, detector, classes, task.image_shape, inputs.format, mirror, cutoff)
 
 
 def _train_labels_only(plan: Plan, task: Task, out: Path | None) -> Model:

@@ -18,9 +18,15 @@ MEASURES = {
     "auroc": ("test", "auroc", "AUROC"),
     "open_accuracy": ("test", "open_accuracy", "Open-set accuracy"),
     "fpr95": ("test", "fpr95", "FPR95"),
+    "aupr": ("test", "aupr", "AUPR"),
+    "oscr": ("test", "oscr", "OSCR"),
+    "calibration_error": ("test", "calibration_error", "Calibration error"),
+    "outlier_auroc": ("test", "outlier_auroc", "Outlier AUROC"),
     "pool_auroc": ("pool", "auroc", "Pool AUROC"),
 }
 DEFAULT_LENGTH = "the method's default length"
+OWN, PUBLISHED = "each method's default", "each paper's"
+VIEWS = {None: OWN, "paper": PUBLISHED, "shared": "the same for all methods"}  # by `recipe`
 T = TypeVar("T")
 
 
@@ -60,7 +66,7 @@ def read_results(folder: Path) -> Results:
                     finished.append(Result(entry, _numbers(run), _traits(record)))
                 else:
                     lacking.append(("Missing, begun but not finished", name))
-        except (InputError, KeyError, TypeError, ValueError):
+        except (InputError, AttributeError, KeyError, TypeError, ValueError):
             lacking.append(("Missing, damaged or of another format", name))
         entries += [entry] if entry else []
     by_reason = grouped(lacking, lambda pair: pair[0]).items()
@@ -90,7 +96,8 @@ def _entry_of(name: str, record: dict[str, Any]) -> Entry:
 
 def _numbers(run: Path) -> dict[str, float | None]:
     metrics = read_json(run / METRICS)
-    numbers = {name: metrics[part][key] for name, (part, key, _) in MEASURES.items()}
+    # Runs of earlier versions lack some of the measures.
+    numbers = {name: metrics[part].get(key) for name, (part, key, _) in MEASURES.items()}
     numbers["seconds"] = metrics["seconds"]
     return {name: None if value is None else float(value) for name, value in numbers.items()}
 
@@ -102,10 +109,20 @@ def _traits(record: dict[str, Any]) -> dict[str, str]:
         "settings": json.dumps([record["settings"], record["optimizer"], record["batch_scale"]]),
         "backbone": f"{record['backbone']}{' (frozen)' if record['frozen'] else ''}",
         "budget": _budget(record),
+        "views": VIEWS[record.get("recipe")],
+        "optimiser": _optimiser(record),
         "versions": ", ".join(f"{name} {number}" for name, number in about["versions"].items()),
         "devices": about["devices"],
         "arithmetic": about.get("arithmetic") or "unrecorded",
     }
+
+
+def _optimiser(record: dict[str, Any]) -> str:
+    name = record["optimizer"]
+    is_open = name in (None, "method") or "optimizer" in record[RECORD]["chosen"]
+    if record.get("recipe") == "paper" and is_open:
+        return PUBLISHED
+    return OWN if name in (None, "method") else name
 
 
 def _budget(record: dict[str, Any]) -> str:
@@ -119,7 +136,8 @@ def _budget(record: dict[str, Any]) -> str:
 ALIKE = {
     "split": ("setting", "mismatch", "seed"),
     "settings": ("setting", "variant"),
-    **dict.fromkeys(("backbone", "budget", "versions", "devices", "arithmetic"), ("setting",)),
+    **dict.fromkeys(("backbone", "budget", "views", "optimiser"), ("setting",)),
+    **dict.fromkeys(("versions", "devices", "arithmetic"), ("setting",)),
 }
 UNQUOTED = ("split", "settings")  # their texts would tell a reader nothing
 

@@ -10,7 +10,8 @@ from jaxossl.studies.results import MEASURES, Result
 from jaxossl.studies.summary import Estimate, Row
 
 Columns = dict[str, list[Any]]
-SHOWN, COMPARED = ("accuracy", "auroc", "open_accuracy", "pool_auroc"), ("accuracy", "auroc")
+SHOWN = ("accuracy", "auroc", "outlier_auroc", "open_accuracy", "pool_auroc")
+COMPARED = ("accuracy", "auroc")
 TEXT_COLUMNS = ("Setting", "Method")
 BLANK = "–"
 _LATEX = str.maketrans(
@@ -107,7 +108,7 @@ def by_run(results: Sequence[Result]) -> Columns:
     rows = [
         asdict(result.entry)
         | result.numbers
-        | {k: result.traits[k] for k in ("backbone", "budget")}
+        | {k: result.traits[k] for k in ("backbone", "budget", "views", "optimiser")}
         for result in results
     ]
     return {name: [row[name] for row in rows] for name in (rows[0] if rows else ["folder"])}

@@ -35,6 +35,7 @@ class Task:
         hidden_copies: How many of those were labeled images, and are hidden with their original.
         declared_unknown: Pool rows that the user marked as belonging to no known class.
         mirror: Whether an image that is flipped left to right is still a likely image of its class.
+        one_view: Whether predictions leave out the flipped image even so, as the papers' do.
         turns: How rotations by 90 degrees may be used on these images.
         pretrained: The backbone's starting "params" and "batch_stats", and the "constants" of its
             input scaling.
@@ -50,6 +51,7 @@ class Task:
     hidden_copies: int = 0
     declared_unknown: Rows = field(default_factory=lambda: np.zeros(0, int))
     mirror: bool = True
+    one_view: bool = False
     turns: Turns = "predict"
     pretrained: Variables | None = None
     seed: int = 0
@@ -71,6 +73,11 @@ class Task:
         """The unlabeled rows. Where there are none, the labeled images stand in."""
         rows = np.flatnonzero(self.labels < 0)
         return rows if len(rows) else self.labeled
+
+    @property
+    def predicts_with_flip(self) -> bool:
+        """Whether a prediction averages the outputs for an image and its flip."""
+        return self.mirror and not self.one_view
 
     @property
     def light_and_heavy(self) -> tuple[augment.View, augment.View]:

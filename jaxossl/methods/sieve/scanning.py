@@ -43,7 +43,7 @@ def scan_for_training(run: Round, unknown_head_is_trained: bool) -> Scan:
 
 def scan_as_predicted(run: Round) -> Scan:
     """Scan as the finished model predicts, so that a cutoff fitted here holds there."""
-    views = (augment.plain, _flipped) if run.task.mirror else (augment.plain,)
+    views = (augment.plain, _flipped) if run.task.predicts_with_flip else (augment.plain,)
 
     def teacher(rows: Rows) -> Arrays:
         outputs = [run.scan(rows, view, exact=True) for view in views]

@@ -43,7 +43,7 @@ def final_verdict(run: Round) -> Verdict:
     # Pseudo-labels may have harmed the classifier, so one trained on the labels alone takes its
     # place. This model stays inside the detector, to flag the unknown images.
     return Verdict(
-        detector=ScreenThenDoubt(run.model, detector, cutoff.threshold, task.mirror),
+        detector=ScreenThenDoubt(run.model, detector, cutoff.threshold, task.predicts_with_flip),
         cutoff=replace(cutoff, threshold=0.0),
         share=share,
         notes=(FOREIGN_POOL if foreign else TOO_LITTLE_GUIDANCE,),
