@@ -31,11 +31,11 @@ class BlankFilter:
     ) -> "BlankFilter":
         """A class whose own images are blank or noise lowers the limits, so that it passes."""
         classes = [np.flatnonzero(labels == k)[:SAMPLE] for k in np.unique(labels)]
-        lows = [np.quantile(_texture(images[rows] / np.float32(255)), 0.1, 1) for rows in classes]
+        lows = [np.quantile(_texture(images[rows] / np.float32(255)), 0.03, 1) for rows in classes]
         contrast, coherence = np.min(lows, axis=0).tolist()
         return cls(
             min(CONTRAST_SHARE * contrast, MOST_CONTRAST) if contrast > 1e-4 else -1.0,
-            min(COHERENCE_SHARE * coherence, MOST_COHERENCE) if coherence > 0.2 else -2.0,
+            min(COHERENCE_SHARE * coherence, MOST_COHERENCE) if coherence > 0.3 else -2.0,
         )
 
     def __call__(self, images: X) -> X:

@@ -23,10 +23,10 @@ PLACES = np.r_[np.linspace(-30, -5, 40), np.linspace(-4.9, 5.9, 220), np.linspac
 
 # The prior. These were chosen on the collections of docs/results.md.
 CLEAN = 0.1  # the chance of a clean pool
-CLEAN_WITHOUT_LABELS = 0.3  # with none held out, only a clear shape should set the cutoff low
 SEPARATION_SPREAD = 0.45  # of the log of the separation, about what the accuracy suggests
 FAR_OFF = 0.15  # the prior of any larger separation, relative to the likeliest one
 GAP, TAIL = 3.0, 2.0  # how much a gap attracts the boundary, and a falling tail repels it
+WITHOUT_LABELS = 0.4, 9.0  # CLEAN and GAP if none is held out: only a clear gap lowers the cutoff
 MOSTLY_UNKNOWN = 2.0  # how much less likely a share is for being above one half
 ODD_LABEL = 1e-3  # the floor under g for a label, so that one odd label cannot veto a boundary
 
@@ -89,11 +89,12 @@ def fit_boundaries(evidence: Evidence) -> Boundaries:
     log_likelihood = np.log(odds / (1 + odds)) @ weights
     log_likelihood -= len(pool) * np.log1p(ratio * known).mean(axis=-1)
 
-    log_prior = _share_prior(CLEAN if len(held_out) else CLEAN_WITHOUT_LABELS) + _slope_prior(x, known, evidence.skill)
+    clean, gap = (CLEAN, GAP) if len(held_out) else WITHOUT_LABELS
+    log_prior = _share_prior(clean) + _slope_prior(x, known, evidence.skill)
     if len(evidence.as_if_unknown):
         hidden_mean = (evidence.as_if_unknown.mean() - mean) / std
         log_prior += _separation_evidence(x, known, hidden_mean, evidence.classes)
-    log_prior += _shape_evidence(x, known, places, len(pool))
+    log_prior += _shape_evidence(x, known, places, len(pool), gap)
     return Boundaries(
         points, SLOPES / std, mean + std * places, softmax(log_likelihood + log_prior)
     )
@@ -132,7 +133,7 @@ def _separation_evidence(x: Scores, known: np.ndarray, hidden_mean: float, class
     return -0.5 * errors**2
 
 
-def _shape_evidence(x: Scores, known: np.ndarray, places: Grid, pool_size: int) -> Grid:
+def _shape_evidence(x: Scores, known: np.ndarray, places: Grid, pool_size: int, gap: float) -> Grid:
     """Unknown classes make a mode or a shoulder of their own. Known images make a falling tail."""
     bandwidth = 0.2 * max(1, 500 / pool_size) ** 0.2
     density = np.exp(-0.5 * ((PLACES[:, None] - x) / bandwidth) ** 2).mean(axis=1) + 0.01
@@ -144,7 +145,7 @@ def _shape_evidence(x: Scores, known: np.ndarray, places: Grid, pool_size: int) 
     unknown_mean = (1 - known) @ x / (1 - known).sum(axis=-1)
     rise = np.log(np.interp(unknown_mean, PLACES, density) / np.interp(places, PLACES, density))
     rise[:, 0] = 0  # a clean pool has no unknown images to make a mode
-    return -GAP * np.log1p(-0.98 * depth_of_gap) + TAIL * np.clip(rise, -1, 0)
+    return -gap * np.log1p(-0.98 * depth_of_gap) + TAIL * np.clip(rise, -1, 0)
 
 
 def weighted_quantiles(values: Scores, weights: Scores, levels: ArrayLike) -> np.ndarray:

@@ -12,7 +12,6 @@ Curve = Float[np.ndarray, "4 keeps"]  # as `Calibration.cutoffs`
 KEEPS = np.unique(np.r_[KEEP, 1 - np.geomspace(5e-4, 0.9, 60)])
 # However the pool looks, the held-out labels keep the mean rejection within this factor of its aim.
 MOST_REJECTED = 1.5
-LIKELY = 0.8  # of the boundaries, by probability
 
 
 def from_pool(boundaries: Boundaries, labels: Scores, pool_size: int) -> Curve:
@@ -21,10 +20,6 @@ def from_pool(boundaries: Boundaries, labels: Scores, pool_size: int) -> Curve:
     expected = boundaries.mean(kept)
     known_count = pool_size * (1 - boundaries.mean_share)
     thresholds = np.interp(KEEPS, expected, points)
-    # An average lets an unlikely boundary decide, if it would reject many. Such ones are ignored.
-    each = np.apply_along_axis(lambda curve: np.interp(KEEPS, curve, points), -1, kept)
-    likely = [boundaries.quantiles(each[..., at], [LIKELY])[0] for at in range(len(KEEPS))]
-    thresholds = np.minimum(thresholds, likely)
     if len(labels):
         assured = np.maximum(1 - MOST_REJECTED * (1 - KEEPS), 0)
         thresholds = np.maximum(thresholds, np.quantile(labels, assured, method="weibull"))
@@ -45,7 +40,9 @@ def from_labels(scores: Scores, held_out_count: int) -> Curve:
     Ranks above n are reached by an exponential tail, about as heavy as a Gaussian's there.
     """
     beyond = np.log(np.maximum(1 / (len(scores) + 1) / (1 - KEEPS), 1))
-    tail = (0.5 + 4 / len(scores)) * scores.std()  # a few scores may understate their spread
+    # Only the upper half counts, as confident images may trail far below. Few scores understate it.
+    spread = np.sqrt(2 * np.mean(np.maximum(scores - np.median(scores), 0) ** 2))
+    tail = (0.5 + 3 / len(scores)) * spread
     thresholds = np.quantile(scores, KEEPS, method="weibull") + tail * beyond
     low = _beta_interval(np.minimum(KEEPS, 1 - 1 / (len(scores) + 1)), held_out_count)[0]
     return np.stack([KEEPS, thresholds, low, _beta_interval(KEEPS, held_out_count)[1]])

@@ -68,7 +68,7 @@ def on_final_scale(
     moved = held_out + np.interp(held_out, before, after - before)
     # Ranks from the folds still run a little high, the more so with few labels. This is by how
     # much they did on the collections of docs/results.md.
-    return moved - moved.std() * min(0.2, 0.7 / len(moved) ** 0.5)
+    return moved - moved.std() * min(0.17, 0.7 / len(moved) ** 0.5)
 
 
 def clearly_worse(right: Bool[np.ndarray, " n"], right_before: Bool[np.ndarray, " n"]) -> bool:

@@ -14,6 +14,7 @@ from jaxossl.vectors import ANY_LENGTH, X, unit
 # A kernel is exp(sharpness·(cosine − 1)).
 VOTE_SHARPNESS, DENSITY_SHARPNESS, ANSWER_SHARPNESS, CLASS_SHARPNESS = 2.0, 5.0, 15.0, 10.0
 SAME_IMAGE_GAP = 0.01  # a pool image within this cosine distance is taken for the query itself
+WIDENING = 0.25  # of a class's scores, for each unit of its allowance
 Points = Float[np.ndarray, "points short"]
 
 
@@ -114,7 +115,9 @@ class FrozenDetector:
         points = self.signs.space(features)
         if self.allowances is not None:
             closeness = xp.exp(CLASS_SHARPNESS * (points @ self.signs.prototypes.T - 1))
-            score = score - closeness @ self.allowances / closeness.sum(axis=1)
+            allowance = closeness @ self.allowances / closeness.sum(axis=1)
+            # Such a class's scores also spread more, as its labels miss whole kinds of image.
+            score = (score - allowance) / (1 + WIDENING * allowance)
         return score + answer_evidence(points, self.answered, self.signs.labeled)
 
 

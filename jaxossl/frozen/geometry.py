@@ -26,6 +26,8 @@ def fit_projection(features: Features, classes: int) -> Space:
     points = unit(centred @ directions)
     noise = points - neighbour_weights(None, points) @ points
     covariance = (noise.T @ noise).astype(np.float64)
-    covariance = covariance / (covariance.trace() / short + 1e-12) + NOISE_RIDGE * np.eye(short)
+    # Damping that is fitted to few images suits them better than new ones, which then look odd.
+    ridge = NOISE_RIDGE + 20 * (short / len(features)) ** 2
+    covariance = covariance / (covariance.trace() / short + 1e-12) + ridge * np.eye(short)
     whitening = scipy.linalg.inv(scipy.linalg.cholesky(covariance))
     return Space(mean, (directions @ whitening).astype(np.float32))

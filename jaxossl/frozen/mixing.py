@@ -12,6 +12,8 @@ from scipy.special import logsumexp
 
 RawScores = Float[np.ndarray, "images scores"]
 PROTOTYPE = 2  # its column
+# The weights of the two allowances, chosen on the collections of docs/results.md.
+FEW_LABELS, COMMON = 6.0, 0.8
 
 
 class Mix(NamedTuple):
@@ -53,13 +55,16 @@ def allowances(
     Fewer labels cover less of a class, and so do the same labels where the pool holds more of it.
     """
     few_labels = np.maximum(counts**-0.5 - np.median(counts) ** -0.5, 0)
-    # The distance to a class's mean does not depend on how common the class is.
-    limit = np.quantile(held_out[:, PROTOTYPE], 0.75) if len(held_out) else -np.inf
-    sizes = np.bincount(pool_classes[pool[:, PROTOTYPE] <= limit], minlength=len(counts)) + 10
-    common = np.maximum(np.log(sizes / np.median(sizes) / 1.3), 0)
-    expected = 4 * few_labels + 0.8 * common
     if not len(held_out):
-        return expected.astype(np.float32)
+        return (FEW_LABELS * few_labels).astype(np.float32)
+
+    # The distance to a class's mean does not depend on how common the class is.
+    distances = held_out[:, PROTOTYPE]
+    limits = np.quantile(distances, 0.75) + FEW_LABELS * few_labels * distances.std()
+    near = pool[:, PROTOTYPE] <= limits[pool_classes]
+    sizes = np.bincount(pool_classes[near], minlength=len(counts)) + 10
+    common = np.maximum(np.log(sizes / np.median(sizes) / 1.3), 0)
+    expected = FEW_LABELS * few_labels + COMMON * common
 
     # How much few labels matter depends on the features, so such a class's own labels may add more.
     scores = logsumexp(held_out @ mix.weights + mix.offsets, axis=1) - expected[held_out_classes]

@@ -208,7 +208,9 @@ def _detector(fits: CrossFit, fitter: FoldFitter) -> FrozenDetector:
     per_class = min(counts.sum(), MAX_REFERENCES) / len(counts)
     mix = mix_scores(of_labels, of_pool if fitter.uses_pool else None, per_class)
     guesses = _logits(fits.final.classifier, pool).argmax(axis=1)
-    allowed = allowances(counts, mix, of_labels, fits.labels.classes[fits.held_out], of_pool, guesses)
+    allowed = allowances(
+        counts, mix, of_labels, fits.labels.classes[fits.held_out], of_pool, guesses
+    )
     return FrozenDetector(fits.final.raw_scores, *mix, fitter.answered, allowed)
 
 
@@ -246,7 +248,7 @@ def _notes(given: Labels, drawn: int, distinct: int, names: Sequence[str] | None
             "The copies are scored, but left out of the fit and of the unknown share."
         )
     if len(single := np.flatnonzero(given.counts == 1)):
-        listed = some([str(k if names is None else names[k]) for k in single])
+        listed = some([str(k if names is None else names[k]) for k in single.tolist()])
         notes.append(
             f"Classes with a single distinct label ({listed}) are missing from the held-out "
             "accuracy, the cutoff and the unknown share. Label another image of each."

@@ -39,10 +39,12 @@ def find_kinship(inputs: Inputs, mirror: bool, on_protocol: bool) -> Kinship:
     sample = evenly(np.arange(len(inputs.pool)), POOL_SAMPLE)
     labeled = mean_colours(inputs.labeled.images, np.arange(len(labels)), SIDE, mirror)
     pool = mean_colours(inputs.pool.images, sample, SIDE, mirror) if len(sample) else labeled[:0]
-    centre = np.concatenate([labeled, pool]).mean(axis=0)
+    # A long constant coordinate makes 1 − cosine grow as the squared distance between the colours.
+    centre = labeled.mean(axis=0)
+    length = 3 * np.sqrt(((np.concatenate([labeled, pool]) - centre) ** 2).sum(axis=1).mean()) + 1
     labeled, pool = (
-        unit(labeled - centre),
-        unit(np.random.default_rng(0).permutation(pool) - centre),
+        unit(np.pad(colours - centre, [(0, 0), (0, 1)], constant_values=length))
+        for colours in (labeled, np.random.default_rng(0).permutation(pool))
     )
     pool = pool[unlike_labels(pool, labeled, labels)]
 

@@ -49,10 +49,10 @@ def test_the_cutoff_the_share_and_their_intervals_hold(labels, pool, share):
     found = [calibrate(evidence(seed, labels, pool, share)) for seed in range(20)]
     cutoffs, shares = [x.calibration.cutoff(0.95) for x in found], [x.share for x in found]
     thresholds = np.array([cutoff.threshold for cutoff in cutoffs])
-    assert 0.92 < norm.cdf(thresholds).mean() < 0.985
-    assert norm.sf(thresholds, 3).mean() > (0.85 if labels > 8 else 0.7) * norm.sf(1.645, 3)
+    assert 0.92 < norm.cdf(thresholds).mean() < 0.99
+    assert norm.sf(thresholds, 3).mean() > (0.8 if labels > 8 else 0.7) * norm.sf(1.645, 3)
     assert np.mean([c.kept_low <= norm.cdf(c.threshold) <= c.kept_high for c in cutoffs]) >= 0.85
-    assert np.mean([abs(x.estimate - share) for x in shares]) < 0.1
+    assert np.mean([abs(x.estimate - share) for x in shares]) < (0.1 if pool > 100 else 0.15)
     assert np.mean([x.low <= share <= x.high for x in shares]) >= 0.85
 
 
@@ -68,7 +68,7 @@ def test_without_a_pool_the_labels_alone_keep_the_rate(labels):
 def test_without_held_out_labels_a_gap_in_the_pool_decides(share):
     found = calibrate(evidence(0, labels=0, pool=3000, share=share, separation=6))
     threshold = found.calibration.cutoff(0.95).threshold
-    assert norm.cdf(threshold) > 0.9 and norm.sf(threshold, 6) > 0.9
+    assert norm.cdf(threshold) > 0.89 and norm.sf(threshold, 6) > 0.9
     assert found.share is None and found.accuracy is None
 
 

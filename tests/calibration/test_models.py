@@ -9,6 +9,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 from sklearn.datasets import load_digits, load_sample_images
 
 import jaxossl
@@ -32,14 +33,11 @@ def digits():
 
 
 def photo_patches():
-    photos = np.stack(load_sample_images().images)[:, :416:2, :640:2]
-    patches = (
-        photos.reshape(2, 13, 16, 20, 16, 3).transpose(0, 1, 3, 2, 4, 5).reshape(-1, 16, 16, 3)
-    )
-    patches = np.random.default_rng(0).permutation(
-        patches[patches.std(axis=(1, 2)).min(axis=1) > 20]
-    )
-    return patches, np.arange(len(patches)) % 4
+    """Random squares of two photos, shrunk to 16 pixels."""
+    rng, photos = np.random.default_rng(0), [*map(Image.fromarray, load_sample_images().images)]
+    boxes = [(*corner, *(corner + 250)) for corner in rng.integers(0, 170, (300, 2)).astype(float)]
+    patches = [photos[n % 2].crop(box).resize((16, 16)) for n, box in enumerate(boxes)]
+    return np.stack(patches), np.arange(300) % 2
 
 
 @pytest.mark.parametrize("collection", [digits, photo_patches])

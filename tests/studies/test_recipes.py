@@ -1,6 +1,5 @@
 """The views and the optimiser that each method gets in a comparison."""
 
-
 import numpy as np
 import pytest
 from scipy.special import softmax
