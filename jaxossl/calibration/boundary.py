@@ -6,6 +6,7 @@ likelihood and the shape of the pool's scores weigh each boundary (a, b).
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -21,14 +22,33 @@ SHARES = np.r_[0.002, np.linspace(0.0125, 0.9875, 40)]  # the first stands for a
 # Where b and the pool's density are looked up.
 PLACES = np.r_[np.linspace(-30, -5, 40), np.linspace(-4.9, 5.9, 220), np.linspace(6, 40, 80)]
 
-# The prior. These were chosen on the collections of docs/results.md.
-CLEAN = 0.1  # the chance of a clean pool
 SEPARATION_SPREAD = 0.45  # of the log of the separation, about what the accuracy suggests
 FAR_OFF = 0.15  # the prior of any larger separation, relative to the likeliest one
-GAP, TAIL = 3.0, 2.0  # how much a gap attracts the boundary, and a falling tail repels it
-WITHOUT_LABELS = 0.4, 9.0  # CLEAN and GAP if none is held out: only a clear gap lowers the cutoff
 MOSTLY_UNKNOWN = 2.0  # how much less likely a share is for being above one half
 ODD_LABEL = 1e-3  # the floor under g for a label, so that one odd label cannot veto a boundary
+
+
+class Prior(NamedTuple):
+    """What counts beside the labels. The values were chosen on the collections of docs/results.md.
+
+    Attributes:
+        clean: The chance of a clean pool.
+        gap, tail: How much a gap attracts the boundary, and a falling tail repels it.
+        hidden_error, hidden_freedom: The scale, for one class, and the degrees of freedom of the
+            Student's t by which hidden classes misjudge the separation.
+    """
+
+    clean: float
+    gap: float
+    tail: float
+    hidden_error: float = 0.3
+    hidden_freedom: float = 100.0
+
+
+# The fewer the labels, the clearer the other evidence must be before it lowers the cutoff.
+NO_LABELS = Prior(clean=0.4, gap=9.0, tail=2.0)
+FEW_LABELS, FEW = Prior(clean=0.1, gap=3.0, tail=2.0), 12
+MANY_LABELS = Prior(clean=0.05, gap=3.0, tail=1.0, hidden_error=0.5, hidden_freedom=4.0)
 
 
 @dataclass(frozen=True)
@@ -89,12 +109,12 @@ def fit_boundaries(evidence: Evidence) -> Boundaries:
     log_likelihood = np.log(odds / (1 + odds)) @ weights
     log_likelihood -= len(pool) * np.log1p(ratio * known).mean(axis=-1)
 
-    clean, gap = (CLEAN, GAP) if len(held_out) else WITHOUT_LABELS
-    log_prior = _share_prior(clean) + _slope_prior(x, known, evidence.skill)
+    prior = MANY_LABELS if weights.sum() >= FEW else FEW_LABELS if len(held_out) else NO_LABELS
+    log_prior = _share_prior(prior.clean) + _slope_prior(x, known, evidence.skill)
     if len(evidence.as_if_unknown):
         hidden_mean = (evidence.as_if_unknown.mean() - mean) / std
-        log_prior += _separation_evidence(x, known, hidden_mean, evidence.classes)
-    log_prior += _shape_evidence(x, known, places, len(pool), gap)
+        log_prior += _separation_evidence(x, known, hidden_mean, evidence.classes, prior)
+    log_prior += _shape_evidence(x, known, places, len(pool), prior)
     return Boundaries(
         points, SLOPES / std, mean + std * places, softmax(log_likelihood + log_prior)
     )
@@ -121,19 +141,23 @@ def _slope_prior(x: Scores, known: np.ndarray, skill: float) -> Grid:
     return log_prior - logsumexp(log_prior, axis=0)
 
 
-def _separation_evidence(x: Scores, known: np.ndarray, hidden_mean: float, classes: int) -> Grid:
+def _separation_evidence(
+    x: Scores, known: np.ndarray, hidden_mean: float, classes: int, prior: Prior
+) -> Grid:
     """Unknown images lie about as far above the known ones as a known class does when it is hidden.
 
     The more classes there are, the better those stand for the unknown ones.
     """
     known_mean, unknown_mean = (part @ x / part.sum(axis=-1) for part in (known, 1 - known))
     ratio = np.maximum(hidden_mean - known_mean, 0.05) / (unknown_mean - known_mean)
-    errors = np.log(ratio) / (0.1 + 0.3 / classes**0.5)
+    errors = np.log(ratio) / (0.1 + prior.hidden_error / classes**0.5)
     errors[:, 0] = 1  # a clean pool has no unknown images to compare, so it gets a usual error
-    return -0.5 * errors**2
+    return -(prior.hidden_freedom + 1) / 2 * np.log1p(errors**2 / prior.hidden_freedom)
 
 
-def _shape_evidence(x: Scores, known: np.ndarray, places: Grid, pool_size: int, gap: float) -> Grid:
+def _shape_evidence(
+    x: Scores, known: np.ndarray, places: Grid, pool_size: int, prior: Prior
+) -> Grid:
     """Unknown classes make a mode or a shoulder of their own. Known images make a falling tail."""
     bandwidth = 0.2 * max(1, 500 / pool_size) ** 0.2
     density = np.exp(-0.5 * ((PLACES[:, None] - x) / bandwidth) ** 2).mean(axis=1) + 0.01
@@ -145,7 +169,7 @@ def _shape_evidence(x: Scores, known: np.ndarray, places: Grid, pool_size: int, 
     unknown_mean = (1 - known) @ x / (1 - known).sum(axis=-1)
     rise = np.log(np.interp(unknown_mean, PLACES, density) / np.interp(places, PLACES, density))
     rise[:, 0] = 0  # a clean pool has no unknown images to make a mode
-    return -gap * np.log1p(-0.98 * depth_of_gap) + TAIL * np.clip(rise, -1, 0)
+    return -prior.gap * np.log1p(-0.98 * depth_of_gap) + prior.tail * np.clip(rise, -1, 0)
 
 
 def weighted_quantiles(values: Scores, weights: Scores, levels: ArrayLike) -> np.ndarray:

@@ -98,7 +98,8 @@ def _share(boundaries: Boundaries | None, pool_size: int) -> Share:
     if boundaries is None:
         return Share(0.0, 0.0, 1.0)
     shares = np.broadcast_to(SHARES, boundaries.places.shape)
-    low, estimate, high = boundaries.quantiles(shares, [0.015, 0.5, 0.985])
+    # Wider than 95%, as no boundary fits real scores exactly.
+    low, estimate, high = boundaries.quantiles(shares, [0.01, 0.5, 0.99])
     # The ends also allow for the grid's step, and for which images the pool happens to hold.
     slack = 0.0125 + 0.25 / pool_size**0.5
     return Share(*np.clip([estimate, low - slack, high + slack], 0, 1).tolist())

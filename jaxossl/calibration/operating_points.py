@@ -25,7 +25,8 @@ def from_pool(boundaries: Boundaries, labels: Scores, pool_size: int) -> Curve:
         thresholds = np.maximum(thresholds, np.quantile(labels, assured, method="weibull"))
 
     places = np.searchsorted(points, thresholds).clip(max=len(points) - 1)
-    ends = np.transpose([boundaries.quantiles(kept[..., at], [0.025, 0.975]) for at in places])
+    # A little wider than 95%, as no boundary fits real scores exactly.
+    ends = np.transpose([boundaries.quantiles(kept[..., at], [0.015, 0.985]) for at in places])
     # The pool is only a sample of the known images. Its error adds to the doubt about the boundary.
     middle = expected[places]
     sampled = _beta_interval(middle, known_count / 3)

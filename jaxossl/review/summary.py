@@ -54,6 +54,7 @@ def _test_rows(test: Mapping[str, Any], alone: Mapping[str, Any]) -> Rows:
     return [
         ("Test accuracy", test["accuracy"], f"{beside('accuracy')}on {known:,} known images"),
         ("Test AUROC", test["auroc"], f"{beside('auroc')}known against unknown"),
+        ("Outlier AUROC", test.get("outlier_auroc"), "mean over the sources of test outliers"),
         ("Known images rejected", test["known_rejected"], interval),
         ("Unknown images rejected", test["unknown_rejected"], f"of {unknown:,}"),
     ]

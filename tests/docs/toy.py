@@ -74,6 +74,7 @@ def torchvision():
 # What a page takes for granted, beside the data.
 GIVEN = {
     "export.md": {"runs/mine": trained_run},
+    "calibration.md": {"runs/mine": trained_run},
     "theory.md": {"runs/birds": run_folder},
     "pytorch.md": {"model_best.pth.tar": checkpoint, "last.model": checkpoint},
 }
