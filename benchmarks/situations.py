@@ -9,6 +9,7 @@ POOLS = (
     "Clean pool",
     "10% unknown",
     "90% unknown",
+    "All unknown",
     "Long tail",
     "Other unknowns at test",
     "Small pool",
@@ -97,6 +98,7 @@ def _thinned(pools, tests, truth, kind, rng):
         "Clean pool": inside,
         "10% unknown": np.r_[inside, outside[: len(inside) // 9]],
         "90% unknown": np.r_[inside[: len(outside) // 9], outside],
+        "All unknown": outside,
         "Small pool": pool[:SMALL_POOL],
         "No pool": pool[:0],
     }.get(kind, pool)

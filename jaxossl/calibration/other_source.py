@@ -17,9 +17,9 @@ from jaxossl.vectors import nearest, unit
 NEIGHBOURS = 5
 FEWEST_POOL, CONTROLS = 30, 500  # pool images
 NOTE = (
-    "The labeled images and the pool seem to come from different sources, such as two cameras or "
-    "pipelines, so known images may be flagged as unknown. Label two or more images of each class "
-    "from the pool itself, and train again with those added."
+    "The pool seems to come from a different source than the labels, such as another camera or "
+    "pipeline, unless it holds no known class at all. Known images may be flagged as unknown. "
+    "Label two or more images of each class from the pool itself, and train again with those added."
 )
 SETTLED_NOTE = (
     "Some labeled images seem to come from another source than the pool. The cutoff rests on the "
@@ -89,6 +89,19 @@ def moved_to_pool(labeled: Vectors, pool: Vectors) -> Vectors:
     for _ in range(4):  # the nearest pool images change as the labels move
         labeled = unit(labeled - (_residuals(labeled, pool).mean(0) - usual))
     return labeled
+
+
+def pool_holds_classes(moved: Vectors, labels: Int[np.ndarray, " labeled"], pool: Vectors) -> bool:
+    """Whether the moved labels' nearest pool images differ between classes as the labels do.
+
+    A pool of unknown classes alone also looks like another source, but fails this.
+    """
+    members = labels == np.unique(labels)[:, None]
+    ours, theirs = (
+        members @ (x - x.mean(axis=0)) / members.sum(axis=1, keepdims=True)
+        for x in (moved, moved - _residuals(moved, pool))
+    )
+    return bool((ours * theirs).sum() > 0.52 * (ours * ours).sum())
 
 
 def _residuals(images: Vectors, pool: Vectors) -> Vectors:

@@ -61,6 +61,9 @@ def arrange(features: Features, classes: Int[np.ndarray, " labeled"], pool: Feat
     foreign, moved = sources.foreign, features.copy()
     if foreign.any():
         moved[foreign] = other_source.moved_to_pool(features[foreign], pool)
+        # Labels from the pool prove that it holds the known classes. Otherwise that takes a test.
+        if sources.like_pool.all() and not other_source.pool_holds_classes(moved, classes, pool):
+            foreign, moved = np.zeros_like(foreign), features
     again = np.zeros(foreign.sum(), bool)
     return Labels(
         np.concatenate([moved, features[foreign]]),

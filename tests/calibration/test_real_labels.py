@@ -133,3 +133,12 @@ def test_on_real_photos(real_data, monkeypatch, name, seeds):
     assert mean["rejected"] <= 8 and mean["of_ideal"] >= 85 and mean["share_error"] <= 10
     assert mean["right_if_sure"] >= 96 and abs(mean["held_out"] - mean["accuracy"]) <= 3
     assert mean["accuracy"] > mean["labels_alone"]
+
+
+def test_labels_are_not_moved_onto_a_pool_of_unknown_classes():
+    rng = np.random.default_rng(0)
+    labeled = unit(draw(rng, LABELS) + SHIFT)
+    for classes, expected in [(POOL, True), (POOL % 3 + 4, False)]:
+        pool = unit(draw(rng, classes))
+        moved = other_source.moved_to_pool(labeled, pool)
+        assert other_source.pool_holds_classes(moved, LABELS, pool) == expected

@@ -55,11 +55,18 @@ def test_the_files_hold_the_findings(tmp_path):
     }
     assert (metrics["steps"], metrics["labels_only"]["accuracy"]) == (7, 0.8)
     table = read_table(tmp_path / "pool.csv")
-    assert list(table) == ["path", "label", "confidence", "unknown_score", "is_unknown"]
+    assert list(table) == [
+        "path",
+        "label",
+        "confidence",
+        "unknown_score",
+        "is_unknown",
+        "p_correct",
+    ]
     assert table["is_unknown"][:5] == ["false", "false", "false", "true", "true"]
     assert not (tmp_path / "skipped.csv").exists()
     page = Page(tmp_path)
-    assert "At least 38%" in page.text
+    assert "About 38%" in page.text
     assert "100.0% with it and 80.0% from labels alone, on 30 test images" in page.text
     assert "Training, by step" not in page.text
 
@@ -196,7 +203,7 @@ def test_the_pool_is_said_to_help_only_beyond_chance(ours, count, verdict):
 def test_summaries_are_aligned_and_set_the_labels_alone_beside_ours():
     metrics = results.run_metrics(made.findings())
     assert re.search(r"Test accuracy +100.0%  labels alone 80.0%", summary(metrics))
-    assert re.search(r"at least +38.0%  95% interval 30.0% to 52.0%", summary(metrics))
+    assert re.search(r"unknown +38.0%  95% interval 30.0% to 52.0%", summary(metrics))
     assert re.search(r"FPR95 +0.0%", evaluation_summary(metrics["test"]))
     for text in (summary(metrics), evaluation_summary(metrics["test"])):
         assert len({line.index("%") for line in text.splitlines()}) == 1
