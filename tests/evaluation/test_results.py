@@ -208,5 +208,7 @@ def test_summaries_are_aligned_and_set_the_labels_alone_beside_ours():
     for text in (summary(metrics), evaluation_summary(metrics["test"])):
         assert len({line.index("%") for line in text.splitlines()}) == 1
     metrics["labels_only"] |= {"on": "cross-fitted labels", "with_pool": 0.9}
-    assert re.search(r"Held-out accuracy +90.0%  labels alone 80.0%", summary(metrics))
+    assert re.search(
+        r"Held-out accuracy +90.0%  on 20 labels; the pool adds \+10.0", summary(metrics)
+    )
     assert summary(metrics).count("labels alone") == 1

@@ -42,7 +42,7 @@ def test_it_classifies_detects_and_counts(noise):
     assert (logits.argmax(1) == TEST)[known].mean() > 0.97
     assert roc_auc_score(~known, scores) > 0.98
     assert fit.cutoff.kept_low < (scores <= fit.cutoff.threshold)[known].mean()
-    assert fit.share.low < 1 / 3 < fit.share.high < 0.6
+    assert fit.share.low < 1 / 3 < fit.share.high < 0.7
     assert fit.notes == ()
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from jaxossl.calibration.calibrate import Evidence, calibrate
 from jaxossl.calibration.cutoff import KEEP
+from jaxossl.calibration.share import Share
 from jaxossl.methods.sieve.detector import ScreenThenDoubt
 from jaxossl.methods.sieve.scanning import scan_as_predicted
 from jaxossl.methods.sieve.screening import FEW_HELD_OUT, screen
@@ -11,6 +12,9 @@ from jaxossl.training.method import Verdict
 from jaxossl.training.rounds import Round
 
 FOREIGN_SHARE = 0.93  # above this unknown share, too little of the pool is known to learn from
+# With few held-out images, screening trains some known images into the pool's unknown mode, and
+# no held-out one is likely to show it. On two sets of digits they were about this part of the mode.
+MISTAKEN = 0.1
 FOREIGN_POOL = "Too little of the pool looks known, so the classifier was trained on labels alone."
 TOO_LITTLE_GUIDANCE = (
     "These images have no upright to learn from, and few labels, so pseudo-labels could do harm. "
@@ -37,9 +41,11 @@ def final_verdict(run: Round) -> Verdict:
     found = calibrate(evidence)
     share, cutoff = found.share, found.calibration.cutoff(KEEP)
     foreign = share is not None and share.estimate > FOREIGN_SHARE and share.low > 0.5
-    unguided = task.turns != "predict" and len(task.held_out) < FEW_HELD_OUT
-    if not (foreign or unguided):
-        return Verdict(detector=detector)
+    few = len(task.held_out) < FEW_HELD_OUT
+    if share is not None and few and not foreign:
+        share = Share(share.estimate * (1 - MISTAKEN), share.low * (1 - MISTAKEN), share.high)
+    if not (foreign or (few and task.turns != "predict")):
+        return Verdict(detector=detector, share=share)
     # Pseudo-labels may have harmed the classifier, so one trained on the labels alone takes its
     # place. This model stays inside the detector, to flag the unknown images.
     return Verdict(
