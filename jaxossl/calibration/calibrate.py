@@ -19,8 +19,9 @@ from jaxossl.calibration.share import Share
 from jaxossl.calibration.tables import Calibration
 
 FEWEST_POOL = 30  # fewer images show no shape
-# New images may hold classes that a clean pool lacks, so `p_correct` expects at least this share.
-EXPECTED_UNKNOWN, EXPECTED_SEPARATION = 0.25, 1.5
+# An unknown class may hide among known ones, or be missing from the pool. So `p_correct` expects at
+# least this unknown share, and takes the missing part to lie so many deviations above the known.
+EXPECTED_UNKNOWN, EXPECTED_SEPARATION = 0.4, 1.5
 POOL, BOTH, TRAINED = "the pool's scores", "held-out labels and the pool", "the training labels"
 MOSTLY_UNKNOWN = (
     "Nearly the whole pool looks unlike the labeled images. If it should not, the two may come "

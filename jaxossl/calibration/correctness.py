@@ -42,8 +42,7 @@ def fit_correctness(
     # The labels may be harder or easier than the pool's known images. Their margins show how much.
     expected, mix = np.interp(every, *curve), evidence.class_weights
     difference = np.average(expected, weights=weights) - mix @ expected[-len(right) :] / mix.sum()
-    # Where none was labeled from the pool, none was asked for, so they should be a fair sample.
-    if (in_pool := evidence.held_out_in_pool) is None or not in_pool.any():
+    if not evidence.some_asked_for:  # then the labels should be a fair sample
         difference -= np.clip(difference, -MODEL_ERROR, MODEL_ERROR)
     accuracy = mix @ right / mix.sum() + difference
     # The final fit has more labels than a fold. Where the two differ, it is right more often, and

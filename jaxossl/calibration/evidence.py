@@ -20,6 +20,7 @@ class Evidence:
         held_out_classes: Their labels.
         held_out_logits: From a classifier that was not fitted to them. None if there is none.
         held_out_in_pool: Which of them were labeled from the pool, so may have been asked for.
+        some_asked_for: Whether any was found to be so. `usable` sets it.
         independence: How many independent images one of them counts as.
         pool: The pool's unknown scores.
         fold_logits: The pool's, where `held_out_logits` come from other fits than the final one.
@@ -31,6 +32,7 @@ class Evidence:
     held_out_classes: Int[np.ndarray, " held_out"]
     held_out_logits: Float[np.ndarray, "held_out classes"] | None
     held_out_in_pool: Bool[np.ndarray, " held_out"] | None = None
+    some_asked_for: bool = False
     independence: float = 1.0
     pool: Scores
     pool_logits: Float[np.ndarray, "pool classes"]
@@ -67,13 +69,14 @@ class Evidence:
     def usable(self) -> "Evidence":
         """With finite scores, and without the labels that are no fair sample."""
         scores = {name: finite(getattr(self, name)) for name in ("held_out", "pool", "trained")}
-        fair, logits, in_pool = ~self._were_asked_for(), self.held_out_logits, self.held_out_in_pool
+        fair, logits = ~self._were_asked_for(), self.held_out_logits
         return replace(
             self,
             held_out=scores["held_out"][fair],
             held_out_classes=self.held_out_classes[fair],
             held_out_logits=None if logits is None else logits[fair],
-            held_out_in_pool=None if in_pool is None else in_pool[fair],
+            held_out_in_pool=None,
+            some_asked_for=not fair.all(),
             pool=scores["pool"],
             trained=scores["trained"],
         )

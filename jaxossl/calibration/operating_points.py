@@ -28,8 +28,9 @@ def from_pool(boundaries: Boundaries, labels: Scores, pool_size: int) -> Curve:
     # A little wider than 95%, as no boundary fits real scores exactly.
     ends = np.transpose([boundaries.quantiles(kept[..., at], [0.015, 0.985]) for at in places])
     # The pool is only a sample of the known images. Its error adds to the doubt about the boundary.
+    # However large it is, only labels can show that its known images score like new ones.
     middle = expected[places]
-    sampled = _beta_interval(middle, known_count / 3)
+    sampled = _beta_interval(middle, min(known_count, max(300, len(labels))) / 3)
     low = middle - np.hypot(np.maximum(middle - ends[0], 0), middle - sampled[0])
     high = middle + np.hypot(np.maximum(ends[1] - middle, 0), sampled[1] - middle)
     return np.stack([KEEPS, thresholds, low.clip(0), high.clip(max=1)])
