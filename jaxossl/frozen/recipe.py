@@ -5,7 +5,7 @@ and scores calibrate everything, so no label is lost to holding out.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -21,16 +21,14 @@ from jaxossl.frozen.classifier import Affine
 from jaxossl.frozen.cross_fitting import (
     CrossFit,
     Output,
-    as_if_unknown,
     clearly_worse,
     confidence_scale,
-    on_final_scale,
 )
 from jaxossl.frozen.detector import FrozenDetector
-from jaxossl.frozen.folds import MAX_REFERENCES, MIN_POOL, FoldFit, FoldFitter
+from jaxossl.frozen.folds import MAX_REFERENCES, MIN_POOL, FoldFitter
 from jaxossl.frozen.geometry import Features
 from jaxossl.frozen.labels import Labels, arrange
-from jaxossl.frozen.mixing import allowances, mix_scores
+from jaxossl.frozen.scoring import fit_detector, scores_to_calibrate
 from jaxossl.frozen.settings import FrozenSettings
 from jaxossl.models.heads import UnitLinear
 from jaxossl.vectors import ANY_LENGTH, rows_among, unit
@@ -138,8 +136,8 @@ def fit_frozen(
     classifier, logits = getattr(fits.final, kind), fits.of_labels(logits_of(kind))
     scale = confidence_scale(logits[held_out], truth)
 
-    detector = _detector(fits, fitter)
-    scores, pool_scores, hidden_classes = _scores(fits, fitter, detector, sample)
+    detector = fit_detector(fits, fitter)
+    scores, pool_scores, hidden_classes = scores_to_calibrate(fits, fitter, detector, sample)
     evidence = Evidence(
         held_out=scores[held_out],
         held_out_classes=truth,
@@ -171,47 +169,6 @@ def fit_frozen(
         labels_only_accuracy=found.accuracy and float(np.clip(found.accuracy - gain, 0, 1)),
         notes=(*notes, *found.notes, *_notes(given, len(drawn), len(sample), class_names)),
     )
-
-
-def _scores(
-    fits: CrossFit, fitter: FoldFitter, detector: FrozenDetector, pool: Features
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The unknown scores of the labels as new images, of `pool`, and of labels as unknown ones."""
-
-    def score(fit: FoldFit, features: Features) -> np.ndarray:
-        every_class = len(fit.classifier[1]) == fitter.classes
-        allowed = detector.allowances if every_class else None
-        return replace(detector, signs=fit.raw_scores, allowances=allowed).score(features)
-
-    scores, pool_scores = fits.of_labels(score), detector.score(pool)
-    if not fitter.uses_pool:
-        return scores, pool_scores, np.zeros(0)
-    if fits.hidden.any():
-        in_folds = fits.of_pool(score, pool)
-        scores[fits.hidden] = on_final_scale(scores[fits.hidden], in_folds, pool_scores)
-    # Answers of `unknown` raise the scores of unknown images, but not those of a hidden class.
-    return (
-        scores,
-        pool_scores,
-        as_if_unknown(fitter, score) if not len(fitter.answered) else np.zeros(0),
-    )
-
-
-def _detector(fits: CrossFit, fitter: FoldFitter) -> FrozenDetector:
-    """The final fit's raw scores, mixed by how they spread over the held-out labels."""
-
-    def raw(fit: FoldFit, features: Features) -> np.ndarray:
-        return fit.raw_scores(features)
-
-    counts, pool = fitter.labels.counts, fitter.pool
-    of_labels, of_pool = fits.of_labels(raw)[fits.held_out], fits.of_pool(raw, pool)
-    per_class = min(counts.sum(), MAX_REFERENCES) / len(counts)
-    mix = mix_scores(of_labels, of_pool if fitter.uses_pool else None, per_class)
-    guesses = _logits(fits.final.classifier, pool).argmax(axis=1)
-    allowed = allowances(
-        counts, mix, of_labels, fits.labels.classes[fits.held_out], of_pool, guesses
-    )
-    return FrozenDetector(fits.final.raw_scores, *mix, fitter.answered, allowed)
 
 
 def _directions(features: Features) -> Features:
