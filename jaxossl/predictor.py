@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from jaxossl import hosts, runtime
-from jaxossl.calibration.blank import BlankFilter
+from jaxossl.calibration.blank import BlankFeatures, BlankFilter
 from jaxossl.calibration.cutoff import Cutoff
 from jaxossl.calibration.tables import Calibration, check_keep
 from jaxossl.data import ImageFormat, ImageSet, Source, open_source, open_test
@@ -54,7 +54,7 @@ class Predictor:
     mirror: bool
     cutoff: Cutoff
     calibration: Calibration | None = None
-    blank_filter: BlankFilter | None = None
+    blank_filter: BlankFilter | BlankFeatures | None = None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(classes={self.classes}, input_shape={self.input_shape})"
@@ -224,17 +224,24 @@ def _warn_of_damage(images: ImageSet) -> ImageSet:
 
 
 def infer(
-    model: Model, detector: Detector, blank_filter: BlankFilter | None, images: Array, mirror: bool
+    model: Model,
+    detector: Detector,
+    blank_filter: BlankFilter | BlankFeatures | None,
+    images: Array,
+    mirror: bool,
 ) -> Outputs:
     """What a `Scored` holds of a batch, in full float32 on any device."""
     with jax.default_matmul_precision("highest"):
         outputs = model.averaged(images, mirror)
         score = detector(model, images, outputs)
+        is_blank = jnp.zeros(score.shape, bool)
+        if blank_filter is not None:
+            is_blank = blank_filter(images, outputs["features"])
     return {
         "logits": outputs["logits"],
         "features": outputs["features"],
         "unknown_score": score,
-        "is_blank": blank_filter(images) if blank_filter else jnp.zeros(score.shape, bool),
+        "is_blank": is_blank,
     }
 
 

@@ -17,7 +17,7 @@ from jaxossl.paths import replacing
 _CLASSES: dict[str, type] = {}
 # A class registers when its module is imported, and loading imports only those that it needs.
 MODULES = {
-    "calibration.blank": ("BlankFilter",),
+    "calibration.blank": ("BlankFilter", "BlankFeatures"),
     "calibration.cutoff": ("Cutoff",),
     "calibration.share": ("Share",),
     "calibration.tables": ("Calibration",),

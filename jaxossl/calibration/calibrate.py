@@ -14,16 +14,15 @@ from jaxossl.calibration import operating_points
 from jaxossl.calibration.boundary import SHARES, Boundaries, fit_boundaries
 from jaxossl.calibration.correctness import fit_correctness
 from jaxossl.calibration.cutoff import HELD_OUT
-from jaxossl.calibration.evidence import Evidence
+from jaxossl.calibration.evidence import FEWEST_POOL, Evidence
 from jaxossl.calibration.share import Share
 from jaxossl.calibration.tables import Calibration
 
-FEWEST_POOL = 30  # fewer images show no shape
 # An unknown class may hide among known ones, or be missing from the pool. So `p_correct` expects at
 # least this unknown share, and takes the missing part to lie so many deviations above the known.
 EXPECTED_UNKNOWN, EXPECTED_SEPARATION = 0.4, 1.5
 POOL, BOTH, TRAINED = "the pool's scores", "held-out labels and the pool", "the training labels"
-MOSTLY_UNKNOWN = (
+MOSTLY_UNKNOWN_NOTE = (
     "Nearly the whole pool looks unlike the labeled images. If it should not, the two may come "
     "from different cameras or pipelines: label some images from the pool itself."
 )
@@ -62,9 +61,11 @@ def calibrate(evidence: Evidence) -> Calibrated:
         cutoffs = operating_points.from_labels(vouching if len(vouching) else pool, len(held_out))
 
     scores, in_pool, in_new_images = _chance_known(boundaries, cutoffs)
+    if source == TRAINED:  # nothing shows how new images score, so the score tells nothing
+        in_new_images = np.full_like(scores, 1 - EXPECTED_UNKNOWN)
     right, accuracy = fit_correctness(evidence, np.interp(pool, scores, in_pool))
     calibration = Calibration(source, cutoffs, np.stack([scores, in_new_images]), right)
-    notes = (MOSTLY_UNKNOWN,) if share and share.low > 0.8 else ()
+    notes = (MOSTLY_UNKNOWN_NOTE,) if share and share.low > 0.8 else ()
     return Calibrated(calibration, share, accuracy, len(held_out), notes)
 
 

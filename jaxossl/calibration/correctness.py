@@ -48,7 +48,7 @@ def fit_correctness(
     # The final fit has more labels than a fold. Where the two differ, it is right more often, and
     # the more so the better they are.
     changed = known @ (in_folds.argmax(axis=1) != final.argmax(axis=1)) / (known.sum() + 1e-9)
-    return curve, float(np.clip(accuracy + 0.7 * accuracy**2 * changed, 0, 1))
+    return curve, float(np.clip(accuracy + 0.6 * accuracy**2 * changed, 0, 1))
 
 
 def _chance_right(relative: Margins, right: Bool[np.ndarray, " _images"]) -> Margins:

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float, Int
 from jaxossl.calibration.tables import margins
 
 Scores = Float[np.ndarray, " _images"]
+FEWEST_POOL = 30  # fewer images show no shape and make no neighbourhoods
 USUAL_ACCURACY, USUAL_ACCURACY_LABELS = 0.85, 4  # a prior, and the labels that it counts as
 
 
@@ -62,8 +63,12 @@ class Evidence:
         """With these, the held-out labels mix their classes as the pool's known images do."""
         if not len(classes := self.held_out_classes):
             return np.zeros(0)
-        familiar = self.pool_logits[self.pool <= np.quantile(self.held_out, 0.9)]
-        in_pool = np.bincount(familiar.argmax(axis=1), minlength=self.classes) + 5
+        # A class's own labels say how high its images go, since the classes differ in that.
+        limits = np.full(self.classes, np.quantile(self.held_out, 0.75))
+        for k in np.unique(classes):
+            limits[k] = (limits[k] + 2 * np.quantile(self.held_out[classes == k], 0.75)) / 3
+        guesses = self.pool_logits.argmax(axis=1)
+        in_pool = np.bincount(guesses[self.pool <= limits[guesses]], minlength=self.classes) + 3
         return in_pool[classes] / np.bincount(classes)[classes]
 
     def usable(self) -> "Evidence":

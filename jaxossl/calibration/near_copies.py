@@ -4,6 +4,8 @@ A held-out label stands in for a new image. With a copy among the other labels i
 familiar than a new image does, so copies are held out together and count as one.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import scipy.sparse
 from jaxtyping import Bool, Float, Int
@@ -11,41 +13,68 @@ from jaxtyping import Bool, Float, Int
 from jaxossl.vectors import nearest
 
 CLASSMATES = 20  # of each label, which are searched for its copies
-# Two labels are copies if their distance is below any of these shares.
-OF_CLASSMATES = 0.4  # of the distance to their more distant classmates
-OF_POOL = 0.8  # of the distance between the closest images in the pool nearby
-WELL_WITHIN_POOL = 0.2  # of the same, even if the whole class lies so close: it is one video
-OF_CLASS = 0.1  # of the usual distance within a class, which finds the frames of long videos
 POOL_COPY = 0.02  # the largest distance at which a pool image is a copy
+TIGHT_NOTE = (
+    "The labeled images of each class are nearly the same. If they are frames of one video or "
+    "copies of one image, new images will be flagged as unknown: add other images, or a pool."
+)
 Vectors = Float[np.ndarray, "_images width"]
 
 
+class Limits(NamedTuple):
+    """Two labels of a class are copies if their distance is below any of these shares.
+
+    Attributes:
+        classmates: Of the distance to their more distant classmates.
+        usual: Of the usual distance within a class. It finds the frames of long videos.
+        pool: Of the distance between the closest images in the pool nearby.
+        loosely: Whether to raise the limit further where the pool shows that copies are there.
+    """
+
+    classmates: float
+    usual: float
+    pool: float
+    loosely: bool
+
+
+OF_FEATURES = Limits(0.4, 0.1, 0.2, True)
+OF_PIXELS = Limits(0.08, 0.01, 0.2, False)  # distinct images can have much the same coarse pixels
+
+
 def copy_groups(
-    labeled: Vectors, labels: Int[np.ndarray, " labeled"], pool: Vectors
+    labeled: Vectors,
+    labels: Int[np.ndarray, " labeled"],
+    pool: Vectors,
+    shares: Limits = OF_FEATURES,
 ) -> Int[np.ndarray, " labeled"]:
     """Each label's group, numbered from 0. A chain of copies is one group, within one class.
 
     All vectors have unit length, and a distance is 1 − cosine.
     """
-    usual = usual_distance(labeled, labels)
-    limits = np.full(len(labels), max(OF_CLASS * usual, 1e-5))
+    usual, classes = usual_distance(labeled, labels), _classes(labels)
+    # Each label's first neighbour is itself.
+    neighbours = [nearest(labeled[rows], labeled[rows], CLASSMATES + 1) for rows in classes]
+    limits = np.full(len(labels), max(shares.usual * usual, 1e-5))
 
     # A pool that is much sparser than the labels says nothing about how close those may lie.
     if len(pool) > max(CLASSMATES, len(labels) / 3):
         to_pool, closest = nearest(labeled, pool, 1)
         used, back = np.unique(closest, return_inverse=True)
-        among_pool = nearest(pool[used], pool, 2)[0][back.ravel(), 1]
-        nearby = np.minimum(to_pool[:, 0], among_pool)
-        # Labels from a tidier source all lie closer than the pool's images, and are no copies.
-        modest = np.minimum(OF_POOL * nearby, 0.6 * usual)
-        limits = np.max([limits, modest, WELL_WITHIN_POOL * nearby], axis=0)
+        nearby = np.minimum(to_pool[:, 0], nearest(pool[used], pool, 2)[0][back.ravel(), 1])
+        limits = np.maximum(limits, shares.pool * nearby)
+        if shares.loosely:
+            # Above this, labels may just come from a tidier source than the pool.
+            most = max(0.6 * usual, 0.25 * _between_classes(labeled, labels))
+            # Without copies, a few labels cannot lie closer together than a large pool's images.
+            next_label = np.concatenate([gaps[:, 1:2].ravel() for gaps, _ in neighbours])
+            closer = np.sum(next_label < 0.85 * np.median(nearby))
+            abound = len(pool) > len(labels) and closer > len(labels) / 2
+            limits = np.maximum(limits, np.minimum((2 if abound else 0.8) * nearby, most))
 
     pairs = []
-    for rows in _classes(labels):
-        # Each label's first neighbour is itself.
-        gaps, others = nearest(labeled[rows], labeled[rows], CLASSMATES + 1)
+    for rows, (gaps, others) in zip(classes, neighbours, strict=True):
         distant = gaps[:, min(CLASSMATES, int(np.ceil(0.75 * (len(rows) - 1))))]
-        limit = np.maximum(limits[rows], OF_CLASSMATES * distant)
+        limit = np.maximum(limits[rows], shares.classmates * distant)
         first, place = np.nonzero(gaps < (limit[:, None] + limit[others]) / 2)
         pairs.append(rows[np.stack([first, others[first, place]])])
     first, second = np.concatenate(pairs, axis=1)
@@ -72,12 +101,21 @@ def unlike_labels(
 
 def usual_distance(labeled: Vectors, labels: Int[np.ndarray, " labeled"]) -> float:
     """Between two images of one class, or of any two where no class has a second label."""
-    sets = [rows[:50] for rows in _classes(labels) if len(rows) > 1] or [
-        np.arange(len(labels))[:50]
-    ]
+    sets = [rows[:50] for rows in _classes(labels) if len(rows) > 1]
+    sets = sets or [np.arange(len(labels))[:50]]
     among = [(1 - labeled[rows] @ labeled[rows].T)[np.triu_indices(len(rows), 1)] for rows in sets]
     # A high quantile, since many of the pairs may be copies.
     return float(np.median([np.quantile(distances, 0.75) for distances in among]))
+
+
+def may_be_one_video(labeled: Vectors, labels: Int[np.ndarray, " labeled"]) -> bool:
+    """Whether each class's labels are nearly one image. Only a pool could tell that for sure."""
+    return usual_distance(labeled, labels) < 0.25 * _between_classes(labeled, labels)
+
+
+def _between_classes(labeled: Vectors, labels: np.ndarray) -> float:
+    firsts = labeled[np.unique(labels, return_index=True)[1][:50]]
+    return float(np.median((1 - firsts @ firsts.T)[np.triu_indices(len(firsts), 1)]))
 
 
 def first_of_each(groups: Int[np.ndarray, " labeled"]) -> Bool[np.ndarray, " labeled"]:

@@ -11,11 +11,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.special import expit
 
+from jaxossl.calibration.evidence import FEWEST_POOL
 from jaxossl.calibration.near_copies import Vectors
 from jaxossl.vectors import nearest, unit
 
 NEIGHBOURS = 5
-FEWEST_POOL, CONTROLS = 30, 500  # pool images
+CONTROLS = 500  # pool images whose residuals show what is usual
 NOTE = (
     "The pool seems to come from a different source than the labels, such as another camera or "
     "pipeline, unless it holds no known class at all. Known images may be flagged as unknown. "
@@ -77,8 +78,13 @@ def _is_foreign(
         direction = residuals[~inside].mean(0) - controls.mean(0)
         usual = controls @ direction
         offsets[inside] = (residuals[inside] @ direction - usual.mean()) / (usual.std() + 1e-12)
+    # Labels of classes that the pool lacks also share a direction, away from it. So the test must
+    # also pass where each class counts by how much of the pool is closest to it.
+    counts = np.bincount(labels)
+    closest = labels[nearest(pool[:CONTROLS], labeled, 1)[1][:, 0]]
+    weights = (np.bincount(closest, minlength=len(counts)) / counts)[labels] / len(closest)
     # The first term lets a slight difference pass, and the second one chance.
-    if offsets.mean() < 0.6 + 3 / len(labels) ** 0.5:
+    if min(offsets.mean(), weights @ offsets) < 0.6 + 3 / len(labels) ** 0.5:
         return np.zeros(len(labels), bool)
     return _in_upper_group(offsets)
 

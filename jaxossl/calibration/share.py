@@ -1,6 +1,6 @@
 """How much of a pool is unknown."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from jaxossl.storage import storable
 
@@ -13,3 +13,7 @@ class Share:
     estimate: float
     low: float
     high: float
+
+    def with_blanks(self, blank: float) -> "Share":
+        """Of the whole pool, where this leaves out the part `blank`, which is all unknown."""
+        return Share(*(blank + (1 - blank) * share for share in astuple(self)))

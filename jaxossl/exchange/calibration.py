@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxossl.calibration.blank import BlankFilter
-from jaxossl.calibration.calibrate import Evidence, calibrate
+from jaxossl.calibration.calibrate import calibrate
 from jaxossl.calibration.cutoff import FEWEST_HELD_OUT, HELD_OUT, KEEP, Cutoff
+from jaxossl.calibration.evidence import Evidence
 from jaxossl.data import ImageFormat, ImageSet, Source, open_source
 from jaxossl.data.labels import class_numbers, has_class, natural_order
 from jaxossl.errors import InputError, some

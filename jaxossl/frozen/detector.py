@@ -14,7 +14,7 @@ from jaxossl.vectors import ANY_LENGTH, X, unit
 # A kernel is exp(sharpness·(cosine − 1)).
 VOTE_SHARPNESS, DENSITY_SHARPNESS, ANSWER_SHARPNESS, CLASS_SHARPNESS = 2.0, 5.0, 15.0, 10.0
 SAME_IMAGE_GAP = 0.01  # a pool image within this cosine distance is taken for the query itself
-WIDENING = 0.25  # of a class's scores, for each unit of its allowance
+WIDENING = 0.35  # of a class's scores, for each unit of its allowance
 Points = Float[np.ndarray, "points short"]
 
 

@@ -8,14 +8,14 @@ import scipy.sparse
 import scipy.special
 from jaxtyping import Bool, Int
 
+from jaxossl.calibration.evidence import FEWEST_POOL
 from jaxossl.frozen.classifier import Affine, regress, self_train
 from jaxossl.frozen.detector import VOTE_SHARPNESS, Points, Signs, answer_evidence
-from jaxossl.frozen.geometry import Features, fit_projection
+from jaxossl.frozen.geometry import Features, evening_weights, fit_projection
 from jaxossl.frozen.labels import Labels
 from jaxossl.scores.graph import Graph
 from jaxossl.vectors import unit
 
-MIN_POOL = 30  # fewer images make no neighbourhoods, and the pool is then only scored
 MAX_REFERENCES = 2000  # labeled images that the detector keeps
 
 
@@ -49,11 +49,13 @@ class FoldFitter:
     ) -> None:
         self.labels, self.regression_c = labels, regression_c
         self.classes, labeled = len(labels.counts), labels.features
-        self.projection = fit_projection(
-            np.concatenate([labeled[labels.first][:MAX_REFERENCES], pool]), self.classes
-        )
+        # It suits the images that it was fitted to a little better, so all labels are among them.
+        distinct, classes = labeled[labels.first], labels.classes[labels.first]
+        weights = np.r_[np.ones(len(distinct)), evening_weights(pool, distinct, classes)]
+        every = np.concatenate([distinct, pool])
+        self.projection = fit_projection(every, weights.astype(np.float32), self.classes)
         self.labeled_points, self.answered = self.projection(labeled), self.projection(answered)
-        self.uses_pool = len(pool) >= MIN_POOL
+        self.uses_pool = len(pool) >= FEWEST_POOL
         if not self.uses_pool:  # a placeholder of weight 0 keeps the arrays from being empty
             pool, pool_answered = labeled[:1], np.ones(1, bool)
         self.pool, self.pool_answered = pool, pool_answered

@@ -11,9 +11,10 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from threadpoolctl import threadpool_limits
 
-from jaxossl.calibration.calibrate import Evidence, calibrate
+from jaxossl.calibration.calibrate import calibrate
 from jaxossl.calibration.cutoff import Cutoff
-from jaxossl.calibration.near_copies import unlike_labels
+from jaxossl.calibration.evidence import FEWEST_POOL, Evidence
+from jaxossl.calibration.near_copies import TIGHT_NOTE, may_be_one_video, unlike_labels
 from jaxossl.calibration.share import Share
 from jaxossl.calibration.tables import Calibration
 from jaxossl.errors import InputError, some
@@ -25,7 +26,7 @@ from jaxossl.frozen.cross_fitting import (
     confidence_scale,
 )
 from jaxossl.frozen.detector import FrozenDetector
-from jaxossl.frozen.folds import MAX_REFERENCES, MIN_POOL, FoldFitter
+from jaxossl.frozen.folds import MAX_REFERENCES, FoldFitter
 from jaxossl.frozen.geometry import Features
 from jaxossl.frozen.labels import Labels, arrange
 from jaxossl.frozen.scoring import fit_detector, scores_to_calibrate
@@ -153,7 +154,9 @@ def fit_frozen(
         trained=scores if fitter.uses_pool else np.ones(1),
     )
     found, back = calibrate(evidence), order.argsort()
-    gain = right.mean() - right_alone.mean() if len(right) else 0
+    labels_only = None
+    if found.accuracy is not None:
+        labels_only = float(np.clip(found.accuracy - right.mean() + right_alone.mean(), 0, 1))
     return FrozenFit(
         head=UnitLinear(fitter.classes),
         head_params={"kernel": scale * classifier[0], "bias": scale * classifier[1]},
@@ -166,7 +169,7 @@ def fit_frozen(
         held_out=fits.hidden[back],
         held_out_count=found.count,
         held_out_accuracy=found.accuracy,
-        labels_only_accuracy=found.accuracy and float(np.clip(found.accuracy - gain, 0, 1)),
+        labels_only_accuracy=labels_only,
         notes=(*notes, *found.notes, *_notes(given, len(drawn), len(sample), class_names)),
     )
 
@@ -194,10 +197,12 @@ def _logits(affine: Affine, features: Features) -> Float[np.ndarray, "images cla
 
 def _notes(given: Labels, drawn: int, distinct: int, names: Sequence[str] | None) -> list[str]:
     notes = []
-    if drawn and distinct < MIN_POOL:
+    if distinct < FEWEST_POOL and may_be_one_video(given.features, given.classes):
+        notes.append(TIGHT_NOTE)
+    if drawn and distinct < FEWEST_POOL:
         notes.append(
             f"The pool has too few distinct images to learn from ({distinct}; it takes "
-            f"{MIN_POOL}), so the model rests on the labels alone."
+            f"{FEWEST_POOL}), so the model rests on the labels alone."
         )
     if distinct < 0.9 * drawn:
         notes.append(

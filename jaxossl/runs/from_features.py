@@ -3,11 +3,17 @@
 import time
 from dataclasses import replace
 
+from jaxossl.calibration.blank import BlankFeatures, blank_examples
+from jaxossl.data import open_source
 from jaxossl.evaluation.scored import Comparison, Findings
+from jaxossl.frozen.embedding import embed_source
 from jaxossl.models.network import Model, Network, Unchanged
 from jaxossl.models.pretrained import Pretrained
 from jaxossl.predictor import Predictor
+from jaxossl.runs.inputs import Inputs
 from jaxossl.runs.plan import Plan
+
+LARGEST_EXAMPLE = 600  # pixels; larger noise shrinks to a flat grey
 
 
 def fit_features(plan: Plan) -> tuple[Predictor, Findings]:
@@ -15,7 +21,10 @@ def fit_features(plan: Plan) -> tuple[Predictor, Findings]:
 
     inputs, began = plan.inputs, time.monotonic()
     used = slice(None if plan.method.uses_pool else 0)
-    pool, declared = inputs.pool.images[used], inputs.declared_unknown[used]
+    pool, declared, blank_share = inputs.pool.images[used], inputs.declared_unknown[used], 0.0
+    blank_filter = _blank_filter(inputs, inputs.pretrained) if inputs.pretrained else None
+    if blank_filter is not None and (blank := blank_filter(None, pool)).any():
+        pool, declared, blank_share = pool[~blank], declared[~blank], float(blank.mean())
     seed, classes = plan.config.seed, inputs.split.classes
     fit = fit_frozen(
         inputs.labeled.images, inputs.labels, pool, declared, seed, class_names=classes
@@ -30,6 +39,7 @@ def fit_features(plan: Plan) -> tuple[Predictor, Findings]:
         mirror=False,
         cutoff=fit.cutoff,
         calibration=fit.calibration,
+        blank_filter=blank_filter,
     )
 
     # The cross-fitted outputs stand in, as the final classifier has seen every label.
@@ -54,7 +64,7 @@ def fit_features(plan: Plan) -> tuple[Predictor, Findings]:
         test=None if inputs.test is None else on_features.score(inputs.test),
         declared_unknown=inputs.declared_unknown,
         cutoff=fit.cutoff,
-        share=fit.share if len(pool) and count else None,
+        share=fit.share.with_blanks(blank_share) if len(pool) and count else None,
         held_out_accuracy=fit.held_out_accuracy,
         held_out_count=count,
         comparison=comparison,
@@ -64,6 +74,14 @@ def fit_features(plan: Plan) -> tuple[Predictor, Findings]:
     )
     pretrained = inputs.pretrained
     return _on_images(on_features, pretrained) if pretrained else on_features, findings
+
+
+def _blank_filter(inputs: Inputs, pretrained: Pretrained) -> BlankFeatures:
+    """Noise looks otherwise at every size, so the examples have about the labeled images' size."""
+    side = min(inputs.split.labeled.native_format().size, LARGEST_EXAMPLE)
+    in_8_bits = replace(pretrained, format=replace(pretrained.format, levels=None))
+    examples = embed_source(open_source(blank_examples(side), labeled=False), in_8_bits).images
+    return BlankFeatures.fit(examples, inputs.labeled.images, inputs.labels)
 
 
 def _on_images(on_features: Predictor, pretrained: Pretrained) -> Predictor:

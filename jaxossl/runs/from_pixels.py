@@ -8,11 +8,13 @@ import numpy as np
 
 from jaxossl import catalog
 from jaxossl.calibration.blank import BlankFilter
-from jaxossl.calibration.calibrate import Evidence, calibrate
+from jaxossl.calibration.calibrate import calibrate
 from jaxossl.calibration.cutoff import KEEP, Cutoff
+from jaxossl.calibration.evidence import Evidence
+from jaxossl.calibration.share import Share
 from jaxossl.evaluation.metrics import measure
 from jaxossl.evaluation.scored import Comparison, Findings, Scored
-from jaxossl.methods import Task
+from jaxossl.methods import Task, Verdict
 from jaxossl.models.network import Model
 from jaxossl.predictor import Predictor
 from jaxossl.runs.inputs import Inputs
@@ -64,7 +66,7 @@ def train_network(plan: Plan, out: Path | None) -> tuple[Predictor, Findings]:
         test=test,
         declared_unknown=inputs.declared_unknown,
         cutoff=cutoff,
-        share=(verdict.share or found.share) if len(pool.images) else None,
+        share=_share(verdict, found.share, pool),
         held_out_accuracy=found.accuracy,
         held_out_count=0 if found.accuracy is None else found.count,
         comparison=_compare(plan, test, right, out) if plan.config.compare else None,
@@ -75,17 +77,24 @@ def train_network(plan: Plan, out: Path | None) -> tuple[Predictor, Findings]:
     )
 
 
+def _share(verdict: Verdict, calibrated: Share | None, pool: Scored) -> Share | None:
+    if not len(pool.images) or (share := verdict.share or calibrated) is None:
+        return None
+    rightly = 1 - verdict.mistaken
+    share = Share(rightly * share.estimate, rightly * share.low, share.high)
+    return share if verdict.share else share.with_blanks(float(np.mean(pool.is_blank)))
+
+
 def _evidence(task: Task, labeled: Scored, pool: Scored) -> Evidence:
     # A labeled image that is in the pool too was trained on, and says nothing of new images.
-    fresh = ~np.isin(pool.unknown_score, labeled.unknown_score)
-    # A blank image is unknown, whatever its score.
-    scores = np.where(pool.is_blank, pool.unknown_score.max(initial=-np.inf), pool.unknown_score)
+    # Blank images would make a mode of their own, and draw the boundary from the unknown classes.
+    fresh = ~(np.isin(pool.unknown_score, labeled.unknown_score) | pool.is_blank)
     return Evidence(
         held_out=labeled.unknown_score[task.held_out],
         held_out_classes=task.held_out_labels,
         held_out_logits=labeled.logits[task.held_out],
         held_out_in_pool=np.isin(labeled.unknown_score[task.held_out], pool.unknown_score),
-        pool=scores[fresh],
+        pool=pool.unknown_score[fresh],
         pool_logits=pool.logits[fresh],
         trained=labeled.unknown_score[task.labeled],
     )

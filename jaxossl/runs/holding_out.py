@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxossl.calibration import other_source
-from jaxossl.calibration.near_copies import copy_groups, first_of_each, unlike_labels
+from jaxossl.calibration.near_copies import OF_PIXELS, copy_groups, first_of_each, unlike_labels
 from jaxossl.review.copies import mean_colours
 from jaxossl.review.likeness import evenly
 from jaxossl.runs.inputs import Inputs
@@ -24,33 +24,41 @@ class Kinship:
     Attributes:
         groups: Near-copies share a group.
         like_pool: The labels that may stand in for the pool's known images.
+        pool_size: Of a sample of the pool, less blanks and copies of labels or of each other.
         notes: Sentences for the user.
     """
 
     groups: Int[np.ndarray, " labeled"]
     like_pool: Bool[np.ndarray, " labeled"]
+    pool_size: int
     notes: tuple[str, ...] = ()
 
 
 def find_kinship(inputs: Inputs, mirror: bool, on_protocol: bool) -> Kinship:
     labels = inputs.labels
-    if on_protocol:  # it draws labels and pool at random from one data set
-        return Kinship(np.arange(len(labels)), np.ones(len(labels), bool))
+    # A protocol draws labels and pool at random from one data set. A run that an older version
+    # began, and which therefore reads pixels the old way, must hold out what it did then.
+    if on_protocol or not (inputs.format and inputs.format.adaptive):
+        return Kinship(np.arange(len(labels)), np.ones(len(labels), bool), len(inputs.pool))
     sample = evenly(np.arange(len(inputs.pool)), POOL_SAMPLE)
     labeled = mean_colours(inputs.labeled.images, np.arange(len(labels)), SIDE, mirror)
     pool = mean_colours(inputs.pool.images, sample, SIDE, mirror) if len(sample) else labeled[:0]
+    pool = np.random.default_rng(0).permutation(pool)
+
+    # Copies are told by their pattern, whatever their brightness and contrast.
+    patterns, pool_patterns = (unit(x - x.mean(axis=1, keepdims=True)) for x in (labeled, pool))
+    distinct = unlike_labels(pool_patterns, patterns, labels)
+    groups = copy_groups(patterns, labels, pool_patterns[distinct], OF_PIXELS)
+
     # A long constant coordinate makes 1 − cosine grow as the squared distance between the colours.
     centre = labeled.mean(axis=0)
     length = 3 * np.sqrt(((np.concatenate([labeled, pool]) - centre) ** 2).sum(axis=1).mean()) + 1
     labeled, pool = (
         unit(np.pad(colours - centre, [(0, 0), (0, 1)], constant_values=length))
-        for colours in (labeled, np.random.default_rng(0).permutation(pool))
+        for colours in (labeled, pool[distinct])
     )
-    pool = pool[unlike_labels(pool, labeled, labels)]
-
-    groups = copy_groups(labeled, labels, pool)
     sources = other_source.compare_sources(labeled, labels, groups, pool)
-    return Kinship(groups, sources.like_pool, sources.notes)
+    return Kinship(groups, sources.like_pool, len(distinct), sources.notes)
 
 
 def hold_out(
@@ -63,13 +71,14 @@ def hold_out(
         how_many: Gives the number to hide of each class, from the number that it has.
     """
     groups, labels, rng = kinship.groups, inputs.labels, np.random.default_rng(task.seed)
-    distinct = np.bincount(labels[first_of_each(groups)])
+    first = first_of_each(groups)
+    distinct = np.bincount(labels[first])
     # A few chance look-alikes do not lower the number.
     counts = how_many(distinct if distinct.sum() < 0.8 * len(labels) else np.bincount(labels))
     drawn = []
     for k, count in enumerate(np.minimum(counts, distinct - 1)):
         rows = rng.permutation(np.flatnonzero(labels == k))
-        rows = rows[first_of_each(groups[rows]) & kinship.like_pool[rows]]
+        rows = rows[(first & kinship.like_pool)[rows]]
         drawn.append(rows[: min(count, max(1, len(rows) - 1))])
     rows = np.sort(np.concatenate(drawn))
     hidden = np.flatnonzero(np.isin(groups, groups[rows]))

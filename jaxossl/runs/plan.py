@@ -12,7 +12,7 @@ from jax.stages import Lowered
 
 from jaxossl import memory, runtime
 from jaxossl.augment.views import shared_view
-from jaxossl.calibration.calibrate import FEWEST_POOL
+from jaxossl.calibration.evidence import FEWEST_POOL
 from jaxossl.methods import Method, Stage, Stream, Task, optimizers
 from jaxossl.models.network import training_arithmetic
 from jaxossl.models.portable import check_storable
@@ -124,7 +124,7 @@ def _plan_training(config: Config, method: Method, inputs: Inputs, began: float)
     kinship = find_kinship(inputs, every_label.mirror, on_protocol)
     task = hold_out(every_label, inputs, kinship, lambda n: method.hold_out(n, on_protocol))
     twin = None
-    if not (on_protocol or len(task.held_out)) and len(inputs.pool) < FEWEST_POOL:
+    if not (on_protocol or len(task.held_out)) and kinship.pool_size < FEWEST_POOL:
         twin = hold_out(every_label, inputs, kinship, lambda n: -(-n // 5))
         twin = twin if len(twin.held_out) else None
     network = network_of(method.stages(task)[-1], task)

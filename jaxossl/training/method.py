@@ -21,6 +21,7 @@ class Verdict:
     Attributes:
         detector: Gives each image its unknown score.
         cutoff, share: A method's own estimates. Left out, they come from the run's calibration.
+        mistaken: Of the images that look unknown, the part that training wrongly made look so.
         notes: Sentences for the user.
         files: Storable objects to keep in the run folder, by file name.
         labels_only: Ship a classifier trained on the labels alone, in place of the final model.
@@ -29,6 +30,7 @@ class Verdict:
     detector: Detector = field(default_factory=Softmax)
     cutoff: Cutoff | None = None
     share: Share | None = None
+    mistaken: float = 0.0
     notes: tuple[str, ...] = ()
     files: Mapping[str, Any] = field(default_factory=dict)
     labels_only: bool = False

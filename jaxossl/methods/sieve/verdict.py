@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from jaxossl.calibration.calibrate import Evidence, calibrate
+from jaxossl.calibration.calibrate import calibrate
 from jaxossl.calibration.cutoff import KEEP
-from jaxossl.calibration.share import Share
+from jaxossl.calibration.evidence import Evidence
 from jaxossl.methods.sieve.detector import ScreenThenDoubt
 from jaxossl.methods.sieve.scanning import scan_as_predicted
 from jaxossl.methods.sieve.screening import FEW_HELD_OUT, screen
@@ -42,16 +42,16 @@ def final_verdict(run: Round) -> Verdict:
     share, cutoff = found.share, found.calibration.cutoff(KEEP)
     foreign = share is not None and share.estimate > FOREIGN_SHARE and share.low > 0.5
     few = len(task.held_out) < FEW_HELD_OUT
-    if share is not None and few and not foreign:
-        share = Share(share.estimate * (1 - MISTAKEN), share.low * (1 - MISTAKEN), share.high)
+    mistaken = MISTAKEN if few and not foreign else 0.0
     if not (foreign or (few and task.turns != "predict")):
-        return Verdict(detector=detector, share=share)
+        return Verdict(detector=detector, mistaken=mistaken)
     # Pseudo-labels may have harmed the classifier, so one trained on the labels alone takes its
     # place. This model stays inside the detector, to flag the unknown images.
     return Verdict(
         detector=ScreenThenDoubt(run.model, detector, cutoff.threshold, task.predicts_with_flip),
         cutoff=replace(cutoff, threshold=0.0),
         share=share,
+        mistaken=mistaken,
         notes=(FOREIGN_POOL if foreign else TOO_LITTLE_GUIDANCE,),
         labels_only=True,
     )
