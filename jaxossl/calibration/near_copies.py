@@ -65,11 +65,12 @@ def copy_groups(
         if shares.loosely:
             # Above this, labels may just come from a tidier source than the pool.
             most = max(0.6 * usual, 0.25 * _between_classes(labeled, labels))
+            limits = np.maximum(limits, np.minimum(0.8 * nearby, most))
             # Without copies, a few labels cannot lie closer together than a large pool's images.
-            next_label = np.concatenate([gaps[:, 1:2].ravel() for gaps, _ in neighbours])
-            closer = np.sum(next_label < 0.85 * np.median(nearby))
-            abound = len(pool) > len(labels) and closer > len(labels) / 2
-            limits = np.maximum(limits, np.minimum((2 if abound else 0.8) * nearby, most))
+            closest_labels = np.concatenate([gaps[:, 1:2].ravel() for gaps, _ in neighbours])
+            close = closest_labels[closest_labels < min(0.85 * np.median(nearby), 0.65 * most)]
+            if len(pool) > len(labels) and len(close) > len(labels) / 2:
+                limits = np.maximum(limits, min(3 * np.median(close), most))
 
     pairs = []
     for rows, (gaps, others) in zip(classes, neighbours, strict=True):

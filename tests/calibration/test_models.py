@@ -118,3 +118,21 @@ def test_without_a_pool_a_second_network_calibrates_the_cutoff():
     model = jaxossl.fit(open_set(labels_per_class=40)["labeled"], **QUICK)
     assert model.cutoff.source == "held-out labels" and model.metrics["held_out"]["count"] == 24
     assert model.predict(shapes(np.arange(300) % 3, 5))["is_unknown"].mean() < 0.2
+
+
+def test_blank_images_in_the_pool_do_not_draw_the_cutoff():
+    data = open_set(labels_per_class=20, pool=200)
+    data["unlabeled"] = np.r_[data["unlabeled"], np.zeros((200, 8, 8, 1), np.uint8)]
+    metrics = jaxossl.fit(**data, **QUICK | {"method": "sieve", "steps": 60}).metrics
+    assert metrics["pool"]["unknown_share"] == pytest.approx(0.7, abs=0.12)
+    assert metrics["test"]["unknown_rejected"] > 0.7
+
+
+@pytest.mark.slow
+def test_a_frozen_backbone_flags_blank_and_noise_images_too():
+    (images, labels), odd = photo_patches(), odd_images((16, 16, 3))
+    pool = np.r_[images[20:80], odd]
+    model = jaxossl.fit((images[:20], labels[:20]), pool, frozen=True, image_size=56)
+    for said in (model.pool, model.predict(pool)):
+        assert said["is_unknown"][60:].all() and not said["p_correct"][60:].any()
+        assert (said["p_correct"][:60] > 0).mean() > 0.9

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn.datasets import load_digits
 
 import jaxossl
 from jaxossl.calibration import other_source
-from jaxossl.calibration.near_copies import copy_groups
+from jaxossl.calibration.near_copies import TIGHT_NOTE, copy_groups
 from jaxossl.frozen import fit_frozen
 from jaxossl.runs.config import resolve
 from jaxossl.runs.inputs import load_inputs
@@ -142,3 +143,30 @@ def test_labels_are_not_moved_onto_a_pool_of_unknown_classes():
         pool = unit(draw(rng, classes))
         moved = other_source.moved_to_pool(labeled, pool)
         assert other_source.pool_holds_classes(moved, LABELS, pool) == expected
+
+
+def test_one_video_a_class_counts_as_one_label():
+    rng, labels = np.random.default_rng(0), np.repeat(range(4), 15)
+    frames = draw(rng, range(4))[labels] + 0.45 * rng.normal(size=(60, 48)).astype("f4")
+    fit = fit_frozen(frames, labels, draw(rng, POOL))
+    assert fit.held_out_count == 0 and rejected(fit, draw(rng, TEST)) < 0.15
+    assert fit_frozen(frames, labels, frames[:0]).notes == (TIGHT_NOTE,)
+
+
+def test_with_one_label_a_class_and_no_pool_no_image_is_promised():
+    rng = np.random.default_rng(0)
+    fit = fit_frozen(draw(rng, range(4)), np.arange(4), np.zeros((0, 48)))
+    assert fit.calibration.p_correct(*fit.apply(draw(rng, POOL))).max() < 0.7
+
+
+def test_a_pool_that_one_class_dominates_is_no_other_source():
+    for rng in map(np.random.default_rng, range(5)):
+        pool = draw(rng, rng.permutation([*[0] * 300, *LABELS]))
+        assert fit_frozen(draw(rng, LABELS), LABELS, pool).notes == ()
+
+
+def test_from_pixels_distinct_digits_are_no_copies():
+    data = load_digits()
+    images = np.uint8(data.images * 255 / 16)
+    training = training_of(images[:1000], data.target[:1000], images[1000:])
+    assert training.task.hidden_copies < 10 and training.notes == ()

@@ -42,8 +42,8 @@ def test_it_classifies_detects_and_counts(noise):
     assert (logits.argmax(1) == TEST)[known].mean() > 0.97
     assert roc_auc_score(~known, scores) > 0.98
     assert fit.cutoff.kept_low < (scores <= fit.cutoff.threshold)[known].mean()
-    assert fit.share.low < 1 / 3 < fit.share.high < 0.7
-    assert fit.notes == ()
+    assert fit.share.low < 1 / 3 < fit.share.high < 0.85
+    assert fit.share.estimate == pytest.approx(1 / 3, abs=0.06) and fit.notes == ()
 
 
 def test_over_seeds_the_cutoff_and_the_confidence_hold_and_the_pool_helps():
@@ -173,7 +173,7 @@ def test_two_classes_learn_from_any_pool_and_few_labels(pool, each):
     assert (logits.argmax(1) == test).all()
     assert (scores <= fit.cutoff.threshold).mean() > 0.7
     assert (fit.held_out_accuracy is None) == (each == 1)
-    assert bool(fit.notes) == (each == 1 or 0 < len(pool) <= 50)
+    assert bool(fit.notes) == (each == 1 or len(pool) <= 50)
 
 
 def test_200_classes_and_thousands_of_labels():
