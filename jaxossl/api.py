@@ -60,7 +60,7 @@ def predict(
 ) -> dict[str, np.ndarray]:
     """The columns path, label, confidence, unknown_score, is_unknown and p_correct, by image.
 
-    An image that cannot be read keeps its row, with an empty label.
+    An image that cannot be read, or a missing file in a list, keeps its row, with an empty label.
 
     Args:
         run: A run folder, or a model.

@@ -37,19 +37,30 @@ def deep_sample(source: Listing, count: int = FITTED_ON) -> list[DeepImage]:
     return [found for found in map_ahead(measure, sorted(drawn), worker_count()) if found]
 
 
-def with_levels(format: ImageFormat, labeled: Listing, pool: Listing | None = None) -> ImageFormat:
-    """An adaptive `format` with the labeled images' scale, which those of the pool may widen."""
+def with_levels(
+    format: ImageFormat, labeled: Listing, pool: Listing | None = None, stretch: bool = True
+) -> ImageFormat:
+    """An adaptive `format` with the labeled images' scale, which those of the pool may widen.
+
+    Args:
+        stretch: False leaves narrow values on the 8-bit scale, for a run that was begun that way.
+    """
     sample = deep_sample(labeled)
     if 2 * len(sample) < min(len(labeled), FITTED_ON):  # a few deep ones among ordinary images
         sample = []
-    format = _fitted(format, sample)
+    format = _fitted(format, sample, stretch)
     if pool is None or not (trained := _own_levels(format)):
         return format
     drawn = deep_sample(pool)
+    # Dark labeled images beside an ordinary pool are ordinary too.
+    narrow = [one for one in drawn if one.values.high - one.values.low < levels.NARROW]
+    is_ordinary = len(narrow) < 0.9 * min(len(pool), FITTED_ON)
+    if is_ordinary and (plain := _fitted(format, sample, stretch=False)).levels == EIGHT_BITS:
+        return plain
     _check_sample(pool, drawn, format)
     # Stray images on another scale must not flatten all the rest.
     near = [one for one in drawn if not levels.is_out_of_range(one.extent, trained)]
-    return _fitted(format, sample + near)
+    return _fitted(format, sample + near, stretch)
 
 
 def check_scale(source: Listing, format: ImageFormat | None) -> None:
@@ -63,8 +74,9 @@ def _own_levels(format: ImageFormat) -> Levels | None:
     return None if format.levels in (UNIT, EIGHT_BITS) else format.levels
 
 
-def _fitted(format: ImageFormat, sample: list[DeepImage]) -> ImageFormat:
-    fitted = levels.fit_levels([one.values for one in sample], [one.extent for one in sample])
+def _fitted(format: ImageFormat, sample: list[DeepImage], stretch: bool) -> ImageFormat:
+    found, extents = [one.values for one in sample], [one.extent for one in sample]
+    fitted = levels.fit_levels(found, extents, stretch)
     format = replace(format, adaptive=True, levels=fitted)
     contrasts = [high - low for _, _, (low, high) in sample if low < high and _own_levels(format)]
     return replace(format, least_contrast=min(contrasts, default=0.0))

@@ -93,8 +93,11 @@ def flatten(
     """
     if isinstance(image, np.ndarray) or decoding.is_deep(image):
         image = _as_image(in_8_bits(np.atleast_3d(np.asarray(image)), format, values))
-    elif format and format.levels:
-        levels.levels_for(None, format.levels)
+    elif format and format.levels and format.levels not in levels.FULL_SCALES:
+        pixels = pixels_of(image)
+        if not levels.holds_8_bits(pixels[..., :3], format.levels):
+            raise ValueError(f"pixels have 8 bits, {levels.mismatch(format.levels)}")
+        image = _as_image(in_8_bits(pixels.astype(np.uint16), format, None))
     mode = "RGB" if is_colour(image) else "L"
     if image.has_transparency_data:
         adaptive = format and format.adaptive
@@ -118,7 +121,8 @@ def in_8_bits(pixels: np.ndarray, format: ImageFormat | None, values: Values | N
     else:
         own = Values.of([colours])
         is_8_bits = values.widened or values.usual_levels() == EIGHT_BITS
-        chosen = levels.fit_levels([values if is_8_bits else own], [levels.solid_extent(colours)])
+        shared = is_8_bits and (values.whole or not values.is_narrow())
+        chosen = levels.fit_levels([values if shared else own], [levels.solid_extent(colours)])
     opacity = levels.to_uint8(alpha, (0, float(alpha.max(initial=0)) or 1))
     return np.concatenate([levels.to_uint8(colours, chosen), opacity], axis=-1)
 

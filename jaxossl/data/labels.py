@@ -4,7 +4,7 @@ import functools
 import logging
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Collection, Iterable, Iterator, Set
 from decimal import Decimal
 from typing import Any
 
@@ -14,13 +14,22 @@ from jaxossl.errors import InputError
 
 log = logging.getLogger("jaxossl")
 UNKNOWN = "unknown"  # the label of an image that belongs to no known class
+_NO_LABEL = (
+    r"((un|non|not([ _-]?yet)?)[ _-]?(labell?ed|annotated)|(no|without)[ _-]?(label|annotation)s?)"
+)
+_FILLER = r"[ _0-9()-]|images?|imgs?|photos?|pictures?|files?|samples?|data|set|pool|train"
 # What pandas, R, databases, labeling tools and spreadsheets in several languages put for no label.
 _MISSING = re.compile(
-    r"|-?nan|NaN|NAN|NaT|NA_[a-z]+_|\\N|(?i:<NA>|\(blank\)|_*(un-?labell?ed|no[ _-]?label)_*"
-    r"|#(N/?A|N/A N/A|NV|N/D|N/B|N/V|I/T|Н/Д|(REF|VALUE|DIV/0|NULL|NUM|SPILL|CALC)!|NAME\?))"
+    r"|-?nan(\(ind\))?|NaN|NAN|NaT|NA_[a-z]+_|\\N|-?1[.,]#(IND|[QS]NAN)0*|Err:[0-9]{3}"
+    r"|#[¡¿]?[^\W\d_a-z]{2,}([/_.' ][^\W_a-z]+)*\.?[!?]"  # such as #WERT! and #¡DIV/0!
+    rf"|(?i:<NA>|\(blank\)|({_FILLER})*{_NO_LABEL}({_FILLER})*"
+    r"|#(N/?A|N/A N/A|NV|N/D|N/B|N/V|I/T|Н/Д|YOK|(REF|VALUE|DIV/0|NULL|NUM|SPILL|CALC)!|NAME\?))"
 )
 # These are missing in a table, but a person may also choose one as the name of a class.
-_MOSTLY_MISSING = ("NA", "N/A", "n/a", "NULL", "null")
+_MOSTLY_MISSING = re.compile(r"NA|NULL|[Nn]ull|(?i:n/a|n\.a\.?)")
+# These are missing among words, but are classes among other signs.
+_SIGNS = re.compile(r"[.?–—-]{1,3}|\[ ?\]|\{\}")
+_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([,.' ])[0-9]{3}(\1[0-9]{3}){0,9}")
 _FLOAT = re.compile(r"[+-]?(0|[1-9][0-9]{0,30})(\.[0-9]{1,30}|,0{1,2})?([eE][+-][0-9]{1,2})?")
 _NUMBER = re.compile(r"[+-]?[0-9]{1,30}([.,][0-9]{1,30})?")
 
@@ -67,7 +76,8 @@ def label_names(
         classes = {*classes, *names_of_classes(class_names)}
     found = {text: text if text in classes else number_form(text) for text in set(texts)}
     distinct = set(found.values())
-    meaning = dict.fromkeys(missing_marks(distinct, classes), "")
+    marks = missing_marks(distinct, classes)
+    meaning = dict.fromkeys(marks, "")
     if are_ids:
         meaning |= {str(id): name for id, name in enumerate(names_of_classes(class_names))}
         if stray := distinct - set(meaning):
@@ -80,8 +90,9 @@ def label_names(
             f"In {where}, the label 'None' may be a class, or Python's word for no label. For a "
             "class, write 'none' or another name. For no label, leave it empty."
         )
-    for mark in _MOSTLY_MISSING:
-        if mark in meaning:
+    _refuse_doubtful(set(texts), distinct - set(meaning), where, classes)
+    for mark in sorted(marks):
+        if mark != "-1" and not _MISSING.fullmatch(mark):
             log.warning(
                 f"In {where}, {mark!r} is read as no label, for {texts.count(mark):,} images. "
                 "If it is a class, give it another name."
@@ -89,9 +100,44 @@ def label_names(
     return np.array([meaning.get(found[text], found[text]) for text in texts], str)
 
 
+def _refuse_doubtful(
+    texts: Set[str], names: Set[str], where: str, classes: Collection[str]
+) -> None:
+    """`texts` are as they were written, and `names` are those that would become classes."""
+    signs = sorted(name for name in names if _SIGNS.fullmatch(name) and name not in classes)
+    others = {name for name in {*names, *classes} if not _SIGNS.fullmatch(name)}
+    if signs and others and not any(map(_is_sign, others)):
+        raise InputError(
+            f"In {where}, the label {signs[0]!r} may be a character's class, or stand for no "
+            "label. For a class, write a word such as 'dash'. For no label, leave it empty."
+        )
+    for text in sorted(filter(_GROUPED.fullmatch, texts)):
+        if number_form(text) != text and (whole := _ungrouped(text)) in texts:
+            raise InputError(
+                f"In {where}, the labels {text!r} and {whole!r} may be one class or two. "
+                "Give them the same name, or clearly different ones."
+            )
+
+
+def _is_sign(name: str) -> bool:
+    return bool(name) and not any(map(str.isalnum, name))
+
+
+def _ungrouped(number: str) -> str:
+    return re.sub("[,.' ]", "", number)
+
+
 def missing_marks(names: Set[str], classes: Collection[str] = ()) -> set[str]:
     """Those of the distinct `names` that mean no label."""
-    marks = {name for name in names if _MISSING.fullmatch(name) or name in _MOSTLY_MISSING}
+    every = {*names, *classes}
+    marks = {name for name in every if _MISSING.fullmatch(name) or _MOSTLY_MISSING.fullmatch(name)}
+    signs = set(filter(_SIGNS.fullmatch, every))
+    others = every - marks - signs - {"na", "-1"}
+    are_words = 2 * sum(len(name) > 1 for name in others) > len(others)
+    if (are_words and not any(map(_is_sign, others))) or (not others and len(signs) == 1):
+        marks |= signs
+    if "na" in names and sum(len(name) == 2 and name.isalpha() for name in others) < 2:
+        marks.add("na")  # else a syllable, beside ka and ta
     if "-1" in names and not minus_one_is_a_class(names - marks, classes):
         marks.add("-1")
     return marks - set(classes)
@@ -114,11 +160,16 @@ def names_of_classes(values: Any) -> list[str]:
 
 
 def number_form(name: str) -> str:
-    """A whole number as it is before a table turns it into a float: 1.0 and 1e+00 are 1."""
+    """A number as it is before a table turns it into a float: 1.0 and 1e+00 are 1."""
     if not _FLOAT.fullmatch(plain := name.replace("−", "-")) or re.fullmatch(r"\+[0-9]+", name):
         return name
     number = Decimal(plain.replace(",", "."))
-    return str(int(number)) if number == int(number) else name
+    if number == int(number):
+        return str(int(number))
+    # pandas and `tolist` widen a float32, which turns 0.1 into 0.10000000149011612.
+    value = float(number)
+    is_widened = len(number.as_tuple().digits) > 12 and float(np.float32(value)) == value
+    return str(float(str(np.float32(value)))) if is_widened else name
 
 
 def one_spelling(labels: np.ndarray, classes: Collection[str] = ()) -> np.ndarray:
@@ -130,9 +181,16 @@ def one_spelling(labels: np.ndarray, classes: Collection[str] = ()) -> np.ndarra
     return np.array([renamed[label] for label in labels.tolist()], str)
 
 
-def likeness(name: str) -> str:
-    """Equal for names that may or may not be one class: 01 and 1, or Sea_lion and sea lion."""
+def likenesses(name: str) -> set[str]:
+    """Names share one if they may or may not be one class: 01 and 1, or Sea_lion and sea lion."""
     name = unicodedata.normalize("NFKC", name).casefold()
+    if listed := re.fullmatch(r"""\[(['"]?)(.+)\1\]""", name):  # a list of one, saved as text
+        name = listed[2]
+    # 1,000 is one or a thousand, by the country.
+    return {_likeness(name), _likeness(_ungrouped(name) if _GROUPED.fullmatch(name) else name)}
+
+
+def _likeness(name: str) -> str:
     if _NUMBER.fullmatch(name):
         return str(Decimal(name.replace(",", ".")).as_integer_ratio())
     return re.sub(r"(?<=[^\W\d_])[ _-]+(?=[^\W\d_])", "", name)
@@ -150,11 +208,14 @@ def label_text(value: Any) -> str:
 
 
 def _texts(values: Any, count: int, where: str) -> list[str]:
-    if isinstance(values, list | tuple):
-        shape, cells = (len(values),), [x.tolist() if hasattr(x, "tolist") else x for x in values]
+    if isinstance(values, list | tuple | Iterator):
+        cells = [x.tolist() if hasattr(x, "tolist") else x for x in values]
+        shape = (len(cells),)
     else:
         array = values if np.ma.isMaskedArray(values) else np.asarray(values)
         shape, cells = array.shape, array.ravel().tolist()
+        if array.dtype == np.float16:  # its own digits, which `tolist` would add to
+            cells = [cell and float(str(np.float16(cell))) for cell in cells]
     if shape not in ((count,), (count, 1)):
         raise InputError(
             f"{where} has {count:,} images but labels of shape {shape}. "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import UInt8
@@ -13,6 +13,7 @@ EIGHT_BITS, SIXTEEN_BITS, UNIT = (0, 255), (0, 65535), (0, 1)
 SENSOR_DEPTHS = ((0, 1023), (0, 4095), (0, 16383))
 # An 8-bit image shows the same as a deep one only where that uses the whole of a known scale.
 FULL_SCALES = (UNIT, EIGHT_BITS, *SENSOR_DEPTHS, SIXTEEN_BITS)
+NARROW = 64  # whole numbers that span less use under a quarter of 8 bits
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Values:
     """What the numbers of an image, or of an array of images, say about their scale.
 
     Attributes:
-        widened: Whether all are 8-bit values spread over 16 bits, or over 0 to 1.
+        widened: Whether all are nearly 8-bit values spread over 16 bits, or over 0 to 1.
     """
 
     low: float
@@ -61,9 +62,15 @@ class Values:
             return None if is_faint else UNIT
         return usual or (SIXTEEN_BITS if is_16_bits else None)
 
+    def is_narrow(self) -> bool:
+        """Whether they pass for 8-bit values, but would show little or nothing as such."""
+        if self.usual_levels() == EIGHT_BITS:
+            return 0 < self.high - self.low < NARROW
+        return self.widened and 0 < self.high - self.low < 0.5 / 255
+
     def scale(self) -> str:
         """Equal for arrays whose images are read alike."""
-        return f"{self.evident_levels()} {self.widened}"
+        return f"{self.evident_levels()} {self.widened}" + f" {self}" * self.is_narrow()
 
 
 def _all_whole(values: np.ndarray, tolerance: float = 0) -> bool:
@@ -106,8 +113,11 @@ def solid_extent(pixels: np.ndarray) -> Extent:
     return min(low, high), max(low, high)
 
 
-def fit_levels(found: Sequence[Values], extents: Sequence[Extent]) -> Levels:
-    """One scale for images with these values and solid extents: a known one if they fill it."""
+def fit_levels(found: Sequence[Values], extents: Sequence[Extent], stretch: bool = True) -> Levels:
+    """One scale for images with these values and solid extents: a known one if they fill it.
+
+    Without `stretch`, narrow values stay on the 8-bit scale that they pass for.
+    """
     found = [values for values in found if values.low <= values.high]
     if not found:
         return EIGHT_BITS
@@ -117,6 +127,10 @@ def fit_levels(found: Sequence[Values], extents: Sequence[Extent]) -> Levels:
         *(all(getattr(v, flag) for v in found) for flag in ("floats", "whole", "widened")),
     )
     black, white = every.low, every.high
+    if stretch and every.is_narrow():
+        if every.whole:
+            return _rounded_outwards(black, white)
+        every = replace(every, widened=False)
     if solid := [extent for extent in extents if not math.isnan(extent[0])]:
         # Thin lines and the rare bright image may reach as far again as the bulk of the data.
         lows, highs = zip(*solid, strict=True)
@@ -134,21 +148,21 @@ def fit_levels(found: Sequence[Values], extents: Sequence[Extent]) -> Levels:
     for depth in SENSOR_DEPTHS:
         if black >= 0 and 0.9 * depth[1] <= white - black and white <= depth[1]:
             return depth
-    # Rounded outwards, so that a few more images seldom change the scale and void the caches.
+    return _rounded_outwards(black, white)
+
+
+def _rounded_outwards(black: float, white: float) -> Levels:
+    """So that a few more images seldom change the scale and void the caches."""
     step = 2.0 ** math.floor(math.log2((white - black or abs(white) or 1) / 8))
     return math.floor(black / step) * step, (math.floor(white / step) + 1) * step
 
 
-def levels_for(values: Values | None, trained: Levels) -> Levels:
-    """How to read an image, of uint8 if `values` is None, for a model with the `trained` levels.
+def levels_for(values: Values, trained: Levels) -> Levels:
+    """How to read a deep image for a model with the `trained` levels.
 
     Raises:
         ValueError: If the image is on another scale, and there is no certain conversion.
     """
-    if values is None:
-        if trained in FULL_SCALES:
-            return EIGHT_BITS
-        raise ValueError(f"pixels have 8 bits, {mismatch(trained)}")
     evident, white = values.evident_levels(), trained[1]
     if trained not in (UNIT, EIGHT_BITS):
         return UNIT if evident == UNIT and trained in FULL_SCALES else trained
@@ -157,6 +171,13 @@ def levels_for(values: Values | None, trained: Levels) -> Levels:
     if white / 8 <= values.high <= 2 * white and values.low >= -white / 4:
         return trained
     raise ValueError(f"pixels run {values}, {mismatch(trained)}")
+
+
+def holds_8_bits(pixels: np.ndarray, trained: Levels) -> bool:
+    """Whether 8-bit pixels are the numbers that narrow levels were fitted to, in another type."""
+    black, white = trained
+    is_narrow = black >= 0 and white > 1 and white - black <= NARROW * 5 / 4  # as they are rounded
+    return is_narrow and bool(black <= pixels.min() and pixels.max() <= white)
 
 
 def is_out_of_range(extent: Extent, trained: Levels) -> bool:

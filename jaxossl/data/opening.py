@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from jaxossl.data import label_studio, label_tables
-from jaxossl.data.arrays import read_npz
+from jaxossl.data.arrays import as_numpy, read_npz
 from jaxossl.data.folders import open_folder
 from jaxossl.data.images import pixels_of
 from jaxossl.data.in_memory import BytesStore, contents_of, is_encoded
@@ -21,6 +21,7 @@ from jaxossl.data.locating import Locator
 from jaxossl.data.source import Source, concatenate
 from jaxossl.data.stores import FileStore, array_store
 from jaxossl.data.tfds import open_tfds
+from jaxossl.data.walking import IMAGE_SUFFIXES
 from jaxossl.errors import InputError, some
 
 log = logging.getLogger("jaxossl")
@@ -34,23 +35,30 @@ class _Request:
     labeled: bool
     pool: Source | None
     classes: Collection[str]
+    keep_missing: bool
 
 
 def open_source(
-    x: Any, labeled: bool, *, pool: Source | None = None, classes: Collection[str] = ()
+    x: Any,
+    labeled: bool,
+    *,
+    pool: Source | None = None,
+    classes: Collection[str] = (),
+    keep_missing: bool = False,
 ) -> Source:
     """List the images in `x` without decoding them.
 
     Args:
         x: A folder, an image, a table, an .npz, "tfds:NAME:SPLIT", an array, the bytes of an image
             or a file object, a pandas Series or DataFrame, an (images, labels) tuple, a Source, or
-            a list of these.
+            a list or generator of these, or of embeddings.
         labeled: Whether labels are needed. If not, they are never read.
         pool: What the paths in a table refer to where they are row numbers.
         classes: Names that are known to be classes. Labels take their spelling of a number.
+        keep_missing: Whether a missing image file in a list keeps its row, as a damaged one does.
     """
-    request = _Request(labeled, pool, frozenset(classes))
-    parts = [_open_one(item, request) for item in (x if isinstance(x, list) else [x])]
+    request = _Request(labeled, pool, frozenset(classes), keep_missing)
+    parts = _open_each(x, request) if isinstance(x, list) else [_open_one(x, request)]
     if labeled and any(part.labels is None for part in parts):
         raise InputError(
             "Labels are needed here, but bare images have none. Give a folder of class subfolders, "
@@ -79,18 +87,48 @@ def _is_one_image(x: Any) -> bool:
     return isinstance(x, str | os.PathLike | Image.Image) or (not _is_frame(x) and is_encoded(x))
 
 
+def _open_each(items: list[Any], request: _Request) -> list[Source]:
+    if items and all(map(_is_vector, items)):
+        vectors = [as_numpy(item) for item in items]
+        if len(widths := sorted({len(vector) for vector in vectors})) > 1:
+            raise InputError(
+                f"The list holds embeddings of the widths {some(map(str, widths))}. "
+                "Give embeddings from one model."
+            )
+        return [Source.of(array_store(np.stack(vectors)))]
+    return [
+        Source.of(FileStore([str(Path(item).expanduser())]))
+        if request.keep_missing and _is_missing_image(item)
+        else _open_one(item, request)
+        for item in items
+    ]
+
+
+def _is_vector(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return bool(x) and all(isinstance(value, int | float | np.number) for value in x)
+    is_flat = len(getattr(x, "shape", ())) == 1 and hasattr(x, "__array__")
+    return is_flat and not _holds_objects(x)
+
+
+def _is_missing_image(x: Any) -> bool:
+    """A missing folder or table is not one, as it stands for any number of rows."""
+    is_image = isinstance(x, str | os.PathLike) and Path(x).suffix.lower() in IMAGE_SUFFIXES
+    return is_image and not Path(x).expanduser().exists()
+
+
 def _open_one(x: Any, request: _Request) -> Source:
     match x:
         case Source():
             return x
         case tuple((images, labels)) if not _is_one_image(labels):
-            source = open_source(images, labeled=False)
+            source = open_source(images, labeled=False, keep_missing=request.keep_missing)
             if not request.labeled or labels is None:
                 return source
             names = label_names(labels, len(source), "(images, labels)", classes=request.classes)
             return source.with_labels(names)
-        case list() | tuple():
-            return open_source(list(x), request.labeled, pool=request.pool, classes=request.classes)
+        case list() | tuple() | Iterator() if not is_encoded(x):  # a file object iterates too
+            return open_source(list(x), **vars(request))
         case str() if x.startswith("tfds:"):
             return open_tfds(x, request.labeled)
         case str() | os.PathLike() if x != "":
@@ -102,7 +140,7 @@ def _open_one(x: Any, request: _Request) -> Source:
         case _ if not hasattr(x, "__array__") and is_encoded(x):
             return Source.of(BytesStore([contents_of(x)]))
         case _ if _holds_objects(x):
-            return _one_each(np.asarray(x).ravel().tolist())
+            return _one_each(np.asarray(x).ravel().tolist(), request)
         case Image.Image():
             return Source.of(array_store(pixels_of(x)[None]))
         case _ if hasattr(x, "__array__"):
@@ -128,7 +166,7 @@ def _open_frame(frame: Any, request: _Request) -> Source:
         cells = columns[path_columns[0]]
         if all(isinstance(cell, str | os.PathLike | int | float) for cell in cells):
             return _open_table(columns, where, Locator(Path()), request)
-        source = _one_each(cells)
+        source = _one_each(cells, request)
     else:
         rest = [name for name in names if name not in label_columns]
         values = frame[rest].to_numpy()
@@ -136,7 +174,7 @@ def _open_frame(frame: Any, request: _Request) -> Source:
         if values.dtype.kind in "biuf" and len({kind.kind for kind in frame[rest].dtypes}) == 1:
             source = Source.of(array_store(values.astype(np.float32)))
         elif len(rest) == 1:
-            source = _one_each(values.ravel().tolist())
+            source = _one_each(values.ravel().tolist(), request)
         else:
             raise InputError(
                 f"{where} has the columns {some(map(str, names))}. Name the one with the images "
@@ -148,13 +186,13 @@ def _open_frame(frame: Any, request: _Request) -> Source:
     return source.with_labels(label_names(labels, len(source), where, classes=request.classes))
 
 
-def _one_each(cells: list[Any]) -> Source:
+def _one_each(cells: list[Any], request: _Request) -> Source:
     """Each cell is a path, an image or an embedding."""
     if cells and all(isinstance(cell, np.ndarray | list) for cell in cells):
         shapes = {np.shape(cell) for cell in cells}
         if len(shapes) == 1 and np.asarray(cells[0]).dtype.kind in "buif":
             return Source.of(array_store(np.stack(cells)))
-    return open_source(cells, labeled=False)
+    return open_source(cells, labeled=False, keep_missing=request.keep_missing)
 
 
 def _open_path(path: Path, request: _Request) -> Source:

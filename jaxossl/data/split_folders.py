@@ -21,6 +21,9 @@ _BATCH = re.compile(
     r"(19|20)[0-9]{2}([\W_]?[0-9]{2})*|[0-9]{3}[a-z_]{5}|images?|masks?|raw|originals?|day|night"
     r"|(batch|session|day|week|cam|camera|part|set|run|site|video|clip|seq|shoot)[\W_]*([0-9]+|[a-z])"
 )
+# These are ordinary words too, so they count only as a pair, with classes inside the first.
+_LEARNING = re.compile(r"(?i)learn(ing)?|lernen|apprentissage|fit|study|practice")
+_EXAM = re.compile(r"(?i)exam(en)?|quiz|check|prüfen|prüfung|test(ing)?|val(idation)?|predict")
 MOST_SPLITS = 5
 
 
@@ -35,6 +38,9 @@ def named_as_splits(contents: Mapping[str, Set[str]]) -> list[str]:
         if len(set(alike.values())) > 1 or (not rest and len(alike) == len(contents) > 1):
             return list(alike)
     nested = [name for name, inside in contents.items() if len(_maybe_classes(inside)) > 1]
+    exams = list(filter(_EXAM.fullmatch, contents))
+    if len(nested) == 1 and _LEARNING.fullmatch(nested[0]) and len(exams) == len(contents) - 1 > 0:
+        return [*nested, *exams]
     return nested if nested and all(parsed.get(name, ("", "?"))[1] == "" for name in nested) else []
 
 

@@ -2,14 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxossl.data.images import ImageFormat
-from jaxossl.data.labels import class_numbers, has_class, likeness, natural_order
+from jaxossl.data.labels import class_numbers, has_class, likenesses, natural_order
 from jaxossl.data.opening import is_table, open_source
 from jaxossl.data.source import Source, check_same_kind, concatenate
 from jaxossl.errors import InputError, some
@@ -94,14 +94,23 @@ class Split:
         return SplitArrays(*load(self.labeled), *load(pool), *load(self.test))
 
 
-def user_split(labeled: Any, unlabeled: Any = None, test: Any = None) -> Split:
-    """The split of a user's own data. Each argument is anything that `open_source` takes."""
+def user_split(
+    labeled: Any, unlabeled: Any = None, test: Any = None, *, known: Collection[str] = ()
+) -> Split:
+    """The split of a user's own data, from anything that `open_source` takes.
+
+    Args:
+        known: The classes of a run that is being resumed, which keep their names.
+    """
     # Tables are opened last, as their row numbers refer to the pool that the rest makes up.
     items = labeled if isinstance(labeled, list) else [labeled]
-    items = [item if is_table(item) else open_source(item, labeled=True) for item in items]
+    items = [
+        item if is_table(item) else open_source(item, labeled=True, classes=known) for item in items
+    ]
     others = concatenate([item for item in items if isinstance(item, Source)])
     given = open_source([] if unlabeled is None else unlabeled, labeled=False)
     named = set() if others.labels is None else set(others.labels.tolist()) - {""}
+    named |= set(known)
     answers = open_source(items, labeled=True, pool=_grow_pool(given, others), classes=named)
     assert answers.labels is not None
     is_known = has_class(answers.labels)
@@ -141,9 +150,9 @@ def open_test(x: Any, classes: Sequence[str]) -> Source:
     names = set(test.labels.tolist())
     if not names - {""}:
         raise InputError("The test set has no labeled images. Give each test image a label.")
-    spelled = {likeness(name): name for name in classes}
+    spelled = {form: name for name in classes for form in likenesses(name)}
     for name in natural_order(names - set(classes)):
-        if known := spelled.get(likeness(name)):
+        if known := min((spelled[form] for form in likenesses(name) & set(spelled)), default=""):
             raise InputError(
                 f"The test class {name!r} is spelled almost like the labeled class {known!r}, "
                 "and would count as unknown. Give them the same name, or clearly different ones."
@@ -164,7 +173,8 @@ def _check_classes(classes: Sequence[str]) -> None:
         raise InputError(f"The labeled images have {found}. Label images of at least two classes.")
     spelled: dict[str, str] = {}
     for name in classes:
-        if (other := spelled.setdefault(likeness(name), name)) != name:
+        if others := {spelled.setdefault(form, name) for form in likenesses(name)} - {name}:
+            other = min(others)
             detail = "letter case" if other.casefold() == name.casefold() else "their spelling"
             raise InputError(
                 f"The labels {other!r} and {name!r} differ only in {detail}, so they may be one "

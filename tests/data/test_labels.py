@@ -347,3 +347,101 @@ def test_labels_given_as_the_pool_are_shown_the_right_call(save, labels):
     for images in ([save("a.png"), save("b.png")], np.eye(2), pd.Series(["a.png", "b.png"])):
         with pytest.raises(InputError, match=r"fit\(\(images, labels\), unlabeled\)"):
             user_split(images, labels)
+
+
+@pytest.mark.parametrize(
+    "mark",
+    [
+        "#WERT!",
+        "#BEZUG!",
+        "#¡DIV/0!",
+        "#¿NOMBRE?",
+        "#ЗНАЧ!",
+        "Err:502",
+        "[]",
+        ".",
+        "?",
+        "-",
+        "na",
+        "Null",
+        "-1.#IND",
+        "1.#QNAN",
+    ],
+)
+def test_other_programs_and_peoples_marks_join_the_pool(table, mark):
+    assert labels_of(table("cat", mark, "dog")) == ["cat", "", "dog"]
+
+
+@pytest.mark.parametrize(
+    "names", ["+ -", ". -", "a 1 ? ! .", "ka na ta", "Na Fe", "#1 #love! #TAG", "unlabeled_can can"]
+)
+def test_signs_and_syllables_are_classes_among_their_kind(table, names):
+    assert labels_of(table(*names.split())) == names.split()
+
+
+def test_a_sign_among_characters_is_refused_unless_it_is_a_known_class(table):
+    with pytest.raises(InputError, match=r"'\?' may be a character's class"):
+        labels_of(table("0", "1", "?"))
+    assert open_test(table("0", "1", "?"), ["0", "?"]).labels.tolist() == ["0", "1", "?"]
+
+
+@pytest.mark.parametrize(
+    "name", ["Unlabeled Images", "unlabeled_data", "not_labeled", "no labels", "unannotated"]
+)
+def test_a_folder_that_says_it_has_no_labels_joins_the_pool(save, name):
+    for folder in ("cat", "dog", name):
+        save(f"set/{folder}/a.png")
+    assert user_split("set").classes == ("cat", "dog")
+    assert name in user_split("set", known=["cat", "dog", name]).classes
+
+
+@pytest.mark.parametrize(
+    "pair", [("['a']", "a"), ("1,000", "1000"), ("1.000", "1000"), ("1 000 000", "1000000")]
+)
+def test_a_listed_or_grouped_spelling_is_named_beside_the_plain_one(pair):
+    with pytest.raises(InputError) as error:
+        user_split(arrays(*pair))
+    assert all(repr(name) in str(error.value) for name in pair)
+
+
+def test_a_learning_folder_beside_an_exam_is_a_split(save):
+    for folder in ("learn/a", "learn/b", "exam"):
+        save(f"splits/{folder}/a.png"), save(f"signs/{folder.split('/')[0]}/a.png")
+    with pytest.raises(InputError, match="are splits"):
+        labels_of("splits")
+    assert labels_of("signs") == ["exam", "learn"]
+
+
+def test_narrow_floats_keep_their_short_names():
+    images, labels = arrays(1, 2, 3)[0], np.float32([0.1, 2.7, np.nan])
+    forms = labels, list(labels), labels.tolist(), pd.Series(labels), labels.astype(np.float16)
+    for form in (*forms, iter(labels)):
+        assert labels_of((images, form)) == ["0.1", "2.7", ""]
+    assert labels_of(pd.DataFrame(np.eye(3)).assign(label=labels)) == ["0.1", "2.7", ""]
+    assert labels_of(arrays(1 / 3, 2**-10)) == [str(1 / 3), str(2**-10)]
+    # Older models and runs hold the long names.
+    long = tuple(map(str, labels[:2].tolist()))
+    assert tuple(open_test((images, labels), long).labels) == long
+    assert user_split((images, labels), known=long).classes == long
+
+
+def test_generators_and_lists_of_vectors_are_read(save, tmp_path):
+    save("a.png", 1), save("b.png", 2)
+    assert sorted(values(tmp_path.glob("*.png"))) == [1, 2]
+    assert values(name for name in ("b.png", "a.png")) == [2, 1]
+    vectors = np.float32([[1, 2, 3], [4, 5, 6]])
+    for form in (list(vectors), vectors.tolist(), iter(vectors)):
+        source = open_source((form, ["x", "y"]), labeled=True)
+        np.testing.assert_array_equal(source.load(None).images, vectors)
+    with pytest.raises(InputError, match="widths 2, 3"):
+        values([vectors[0], vectors[1, :2]])
+
+
+def test_only_a_missing_image_in_a_list_can_keep_its_row(save):
+    names = ["gone.png", save("a.png").name]
+    for form in (names, tuple(names), iter(names), pd.Series(names)):
+        found = open_source(form, labeled=False, keep_missing=True).load(ImageFormat(4, 1))
+        assert (found.kept.tolist(), found.skipped[0][0]) == ([1], "gone.png")
+    for form, keep in (("gone.png", True), (["gone.csv"], True), (names, False)):
+        with pytest.raises(InputError, match="does not exist"):
+            open_source(form, labeled=False, keep_missing=keep)

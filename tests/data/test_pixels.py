@@ -298,3 +298,40 @@ def test_pytorchs_tensors_are_read_by_its_conventions():
     image = torch.from_numpy(RGB).permute(2, 0, 1)
     for tensor in (image, image[None] / 255, image.permute(1, 2, 0)):
         np.testing.assert_array_equal(load(tensor), RGB[None])
+
+
+NARROW = {
+    "a mask": (GREYS > 127).astype(np.int32),
+    "counts to 16": GREYS.astype(np.uint16) // 15 * 16 // 17,
+    "counts as floats": (GREYS // 16).astype(np.float32),
+    "a narrow band": GREYS.astype(np.int32) // 32 + 200,
+    "tiny floats": GREYS * np.float32(1e-9),
+}
+
+
+@pytest.mark.parametrize("name", NARROW)
+def test_narrow_values_fill_the_scale(name, tmp_path):
+    stack = NARROW[name]
+    expected = (stack - stack.min()) / np.ptp(stack) * 255
+    format = fitted(stack, stack)
+    assert_shows(found := load(stack, format), expected, levels=200)
+    np.testing.assert_array_equal(load(files(tmp_path / "deep", stack), format), found)
+    np.testing.assert_array_equal(load(stack[3:4], format), found[3:4])
+    assert_shows(load(stack, ImageFormat(12, 1, adaptive=True)), expected, levels=200)  # to embed
+    if name != "tiny floats":
+        np.testing.assert_array_equal(load(stack.astype(np.uint8), format), found)
+    with pytest.raises(InputError, match="have 8 bits"):
+        load(GREYS, format)
+
+
+def test_older_models_and_runs_keep_narrow_values_as_they_are():
+    for name, levels in {"counts to 16": (0, 255), "tiny floats": (0, 1)}.items():
+        source = open_source(NARROW[name], labeled=False)
+        format = with_levels(ImageFormat(12, 1), source, source, stretch=False)
+        assert format.levels == levels
+        np.testing.assert_array_equal(load(source, format)[..., 0], np.rint(NARROW[name]))
+
+
+@pytest.mark.parametrize("pool", [GREYS, DEPTHS["8 bits in 32"]])
+def test_dark_labeled_images_beside_an_ordinary_pool_are_ordinary(pool):
+    assert fitted(NARROW["counts to 16"], pool).levels == (0, 255)
