@@ -99,7 +99,7 @@ class Predictor:
             together: Every host of the job makes the same call, and they share the work.
                 Otherwise this host's devices do it all.
         """
-        model, source = self.keeping(keep), open_source(images, labeled=False)
+        model, source = self.keeping(keep), open_source(images, labeled=False, keep_missing=True)
         scored = model._score_source(source, together)
         columns = {name: scored.for_every_input(cells) for name, cells in scored.columns().items()}
         return columns | {"path": np.array(source.paths, str)}
@@ -110,7 +110,8 @@ class Predictor:
         Each row sums to 1, also for an unknown image: `predict` tells those apart. The row of an
         image that cannot be read is NaN, with a warning.
         """
-        scored = self._score_source(open_source(images, labeled=False), together=False)
+        source = open_source(images, labeled=False, keep_missing=True)
+        scored = self._score_source(source, together=False)
         return scored.for_every_input(scored.probabilities)
 
     def evaluate(

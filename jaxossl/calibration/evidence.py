@@ -66,9 +66,10 @@ class Evidence:
         # A class's own labels say how high its images go, since the classes differ in that.
         limits = np.full(self.classes, np.quantile(self.held_out, 0.75))
         for k in np.unique(classes):
-            limits[k] = (limits[k] + 2 * np.quantile(self.held_out[classes == k], 0.75)) / 3
+            own = self.held_out[classes == k]
+            limits[k] += (np.quantile(own, 0.75) - limits[k]) * len(own) / (len(own) + 10)
         guesses = self.pool_logits.argmax(axis=1)
-        in_pool = np.bincount(guesses[self.pool <= limits[guesses]], minlength=self.classes) + 3
+        in_pool = np.bincount(guesses[self.pool <= limits[guesses]], minlength=self.classes) + 5
         return in_pool[classes] / np.bincount(classes)[classes]
 
     def usable(self) -> "Evidence":

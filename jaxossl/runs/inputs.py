@@ -76,11 +76,14 @@ class Inputs:
         return replace(pool, images=replace(self.pool, labels=labels))
 
 
-def load_inputs(config: Config, split: Split, adaptive: bool = True) -> Inputs:
+def load_inputs(
+    config: Config, split: Split, adaptive: bool = True, stretch: bool = True
+) -> Inputs:
     """The backbone comes first, so that a wrong one is refused before any image is decoded.
 
     Args:
         adaptive: False reads pixels as a protocol does, for a run that was begun that way.
+        stretch: As in `with_levels`.
     """
     backbone, adaptive = choose_backbone(config, split), adaptive and config.protocol is None
     module, pretrained, format = None, None, None
@@ -89,7 +92,7 @@ def load_inputs(config: Config, split: Split, adaptive: bool = True) -> Inputs:
             log.info("Photos: embedding each once with %s, which stays frozen.", backbone.name)
         pretrained = load_pretrained(backbone.name, backbone.image_size)
         if adaptive:
-            format = with_levels(pretrained.format, split.labeled, split.pool)
+            format = with_levels(pretrained.format, split.labeled, split.pool, stretch)
             pretrained = replace(pretrained, format=format)
         else:
             pretrained = pretrained.as_published()
@@ -99,7 +102,7 @@ def load_inputs(config: Config, split: Split, adaptive: bool = True) -> Inputs:
         own = config.own_backbone
         module = build_backbone(backbone.name) if own is None else own
         format = ImageFormat(backbone.image_size, split.native_format().channels)
-        format = with_levels(format, split.labeled, split.pool) if adaptive else format
+        format = with_levels(format, split.labeled, split.pool, stretch) if adaptive else format
 
     def load(source: Source) -> ImageSet:
         if backbone.frozen and pretrained:

@@ -1,11 +1,13 @@
 """One run, from checking its input to writing its results."""
 
 import contextlib
+import json
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -35,8 +37,21 @@ from jaxossl.training.stopping import explaining_sigterm
 log = logging.getLogger("jaxossl")
 
 
+class _Reading(NamedTuple):
+    """How a run reads its data. The defaults are those of a new run."""
+
+    adaptive: bool = True
+    stretch: bool = True
+    classes: Sequence[str] = ()
+
+
 def open_split(
-    config: Config, data: Any = None, labeled: Any = None, unlabeled: Any = None, test: Any = None
+    config: Config,
+    data: Any = None,
+    labeled: Any = None,
+    unlabeled: Any = None,
+    test: Any = None,
+    known: Sequence[str] = (),
 ) -> Split:
     """The config's protocol, on `data` if given, or else the user's own images."""
     if config.protocol is not None:
@@ -52,7 +67,7 @@ def open_split(
         raise InputError(
             "There are no labeled images. Give --labeled, or a config such as paf/mnist."
         )
-    return user_split(labeled, unlabeled, test)
+    return user_split(labeled, unlabeled, test, known=known)
 
 
 def run(
@@ -64,14 +79,16 @@ def run(
         hosts.connect()
         runtime.warn_of_old_gpu()
         if out is None:
-            return _with_notes_told(_run_in_memory(_plan(config, _load(config, sources), began)))
+            return _with_notes_told(
+                _run_in_memory(_plan(config, _load(config, sources, _Reading()), began))
+            )
 
         earlier = hosts.from_writer(lambda: _enter(stack, out, config))
         # What an earlier start chose is now part of the request, so the plan comes out the same.
         request = replace(config, **earlier or {})
-        # A run goes on reading pixels in the way that it was begun with.
-        adaptive = earlier is None or hosts.from_writer(lambda: _is_adaptive(out))
-        inputs = _load(request, sources, adaptive)
+        # A run goes on reading its data in the way that it was begun with.
+        reading = () if earlier is None else hosts.from_writer(lambda: _reading_of(out))
+        inputs = _load(request, sources, _Reading(*reading))
         if earlier is not None:  # the backbone is given now, so its reasons come from the record
             notes = hosts.from_writer(lambda: _backbone_notes(out))
             inputs = replace(inputs, backbone=replace(inputs.backbone, notes=tuple(notes)))
@@ -131,18 +148,22 @@ def _enter(stack: contextlib.ExitStack, out: Path, config: Config) -> dict[str, 
     return earlier
 
 
-def _is_adaptive(out: Path) -> bool:
-    return bool(run_folder.read_record(out)[RECORD].get("adaptive_pixels"))
+def _reading_of(out: Path) -> tuple[Any, ...]:
+    record, split = run_folder.read_record(out)[RECORD], out / SPLIT
+    classes: list[str] = []
+    with contextlib.suppress(OSError, ValueError, KeyError):  # the run writes this file again
+        classes = json.loads(split.read_bytes())["classes"]
+    return bool(record.get("adaptive_pixels")), bool(record.get("stretched_pixels")), classes
 
 
 def _backbone_notes(out: Path) -> list[str]:
     return list(run_folder.read_record(out)[RECORD].get("backbone_notes", ()))
 
 
-def _load(config: Config, sources: dict[str, Any], adaptive: bool = True) -> Inputs:
-    split = open_split(config, **sources)
+def _load(config: Config, sources: dict[str, Any], reading: _Reading) -> Inputs:
+    split = open_split(config, **sources, known=reading.classes)
     log.info(split.describe_classes())
-    inputs = load_inputs(config, split, adaptive)
+    inputs = load_inputs(config, split, reading.adaptive, reading.stretch)
     if jax.process_count() > 1:
         hosts.check_same((run_folder.as_mapping(config), inputs.backbone, inputs.digests))
     return inputs
@@ -197,6 +218,7 @@ def _record(plan: Plan) -> str:
         arithmetic=_arithmetic(plan),
         split=plan.inputs.digests,
         adaptive_pixels=bool(plan.inputs.format and plan.inputs.format.adaptive),
+        stretched_pixels=True,
         backbone_notes=list(plan.inputs.backbone.notes),
         chosen=[key for key in asked if planned[key] != asked[key]],
         paper_schedule=plan.config.steps == "paper",

@@ -86,3 +86,28 @@ def test_files_bytes_and_pillow_images_give_the_same_scores(backbone, tmp_path):
     with Image.open(file) as image:
         scores = model.predict([file, file.read_bytes(), image])["unknown_score"]
     np.testing.assert_allclose(scores, scores[0], rtol=1e-5)
+
+
+def test_a_missing_file_in_a_list_gets_an_empty_row(backbone, tmp_path):
+    model = jaxossl.fit(labeled := folder(tmp_path / "labeled", shapes(0)), **backbone)
+    files = [labeled / "0/0.tif", tmp_path / "gone.png"]
+    assert model.predict(files)["label"].tolist() == ["0", ""]
+    assert np.isnan(model.predict_proba(files)).all(axis=1).tolist() == [False, True]
+    with pytest.raises(jaxossl.InputError, match="does not exist"):
+        model.predict(files[1])
+
+
+def test_an_older_run_resumes_with_its_levels_and_class_names(backbone, tmp_path, monkeypatch):
+    labeled, run = ((shapes(0) > 127).astype(int), np.float32(LABELS + 0.1)), tmp_path / "run"
+    long = tuple(map(str, labeled[1][:3].tolist()))
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "load_inputs", lambda *given: load_inputs(*given[:3], False))
+        patch.setattr(pipeline, "user_split", lambda *given, known: user_split(*given, known=long))
+        jaxossl.fit(labeled, out=run, **backbone)
+    record = yaml.safe_load((run / "config.yaml").read_text())
+    del record["run"]["stretched_pixels"]
+    (run / "config.yaml").write_text(yaml.safe_dump(record))
+    (run / "metrics.json").unlink()
+    resumed, new = jaxossl.fit(labeled, out=run, **backbone), jaxossl.fit(labeled, **backbone)
+    assert (resumed.format.levels, resumed.classes) == ((0, 255), long)
+    assert (new.format.levels, new.classes) == ((0, 1.125), ("0.1", "1.1", "2.1"))
