@@ -11,7 +11,7 @@ from jaxossl.calibration.evidence import Scores
 Curve = Float[np.ndarray, "4 keeps"]  # as `Calibration.cutoffs`
 KEEPS = np.unique(np.r_[KEEP, 1 - np.geomspace(5e-4, 0.9, 60)])
 # However the pool looks, the held-out labels keep the mean rejection within this factor of its aim.
-MOST_REJECTED = 1.5
+MOST_REJECTED = 1.3
 
 
 def from_pool(boundaries: Boundaries, labels: Scores, pool_size: int) -> Curve:

@@ -11,9 +11,9 @@ from jaxtyping import Float, Int
 from scipy.special import logsumexp
 
 RawScores = Float[np.ndarray, "images scores"]
-PROTOTYPE = 2  # its column
+NEAREST = 4  # its column
 # The weights of the two allowances, chosen on the collections of docs/results.md.
-FEW_LABELS, COMMON = 6.0, 0.8
+FEW_LABELS, COMMON = 7.0, 1.3
 
 
 class Mix(NamedTuple):
@@ -58,12 +58,12 @@ def allowances(
     if not len(held_out):
         return (FEW_LABELS * few_labels).astype(np.float32)
 
-    # The distance to a class's mean does not depend on how common the class is.
-    distances = held_out[:, PROTOTYPE]
+    # The distance to the nearest label does not depend on how common the class is.
+    distances = held_out[:, NEAREST]
     limits = np.quantile(distances, 0.75) + FEW_LABELS * few_labels * distances.std()
-    near = pool[:, PROTOTYPE] <= limits[pool_classes]
+    near = pool[:, NEAREST] <= limits[pool_classes]
     sizes = np.bincount(pool_classes[near], minlength=len(counts)) + 10
-    common = np.maximum(np.log(sizes / np.median(sizes) / 1.3), 0)
+    common = np.maximum(np.log(sizes / np.median(sizes) / 2), 0)
     expected = FEW_LABELS * few_labels + COMMON * common
 
     # How much few labels matter depends on the features, so such a class's own labels may add more.
