@@ -23,6 +23,11 @@ def from_pool(boundaries: Boundaries, labels: Scores, pool_size: int) -> Curve:
     if len(labels):
         assured = np.maximum(1 - MOST_REJECTED * (1 - KEEPS), 0)
         thresholds = np.maximum(thresholds, np.quantile(labels, assured, method="weibull"))
+        # Under ten labels, even the highest would reject over twice the aim.
+        extended = np.interp(2 * KEEPS - 1, KEEPS, from_labels(labels, len(labels))[1])
+        thresholds = np.maximum(
+            thresholds, np.where(KEEPS <= KEEP, extended, extended[KEEPS == KEEP])
+        )
 
     places = np.searchsorted(points, thresholds).clip(max=len(points) - 1)
     # A little wider than 95%, as no boundary fits real scores exactly.
