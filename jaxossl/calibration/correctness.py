@@ -40,7 +40,7 @@ def fit_correctness(
         return curve, None
 
     # The labels may be harder or easier than the pool's known images. Their margins show how much.
-    expected, mix = np.interp(every, *curve), evidence.class_weights
+    expected, mix = np.interp(every, *curve), _class_mix(evidence)
     difference = np.average(expected, weights=weights) - mix @ expected[-len(right) :] / mix.sum()
     if not evidence.some_asked_for:  # then the labels should be a fair sample
         difference -= np.clip(difference, -MODEL_ERROR, MODEL_ERROR)
@@ -48,7 +48,18 @@ def fit_correctness(
     # The final fit has more labels than a fold. Where the two differ, it is right more often, and
     # the more so the better they are.
     changed = known @ (in_folds.argmax(axis=1) != final.argmax(axis=1)) / (known.sum() + 1e-9)
-    return curve, float(np.clip(accuracy + 0.6 * accuracy**2 * changed, 0, 1))
+    return curve, float(np.clip(accuracy + 0.65 * accuracy**2 * changed, 0, 1))
+
+
+def _class_mix(evidence: Evidence) -> Float[np.ndarray, " held_out"]:
+    """The labels' class weights, with classes of about one size in the pool taken as equal.
+
+    A class that is often missed also looks smaller in the pool, which would flatter the accuracy.
+    """
+    counts = np.bincount(evidence.held_out_classes)[evidence.held_out_classes]
+    sizes = evidence.class_weights * counts
+    sizes /= np.median(sizes)
+    return np.clip(1, sizes / 3, sizes * 3) / counts
 
 
 def _chance_right(relative: Margins, right: Bool[np.ndarray, " _images"]) -> Margins:

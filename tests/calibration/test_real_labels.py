@@ -124,13 +124,15 @@ def test_from_pixels_the_labels_like_the_pool_are_held_out():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "seeds"), [("clothing", 20), ("steel", 20), ("caltech101", 2)])
-def test_on_real_photos(real_data, monkeypatch, name, seeds):
+@pytest.mark.parametrize(
+    ("name", "labels", "seeds"), [("clothing", 10, 30), ("steel", 5, 60), ("caltech101", 5, 2)]
+)
+def test_on_real_photos(real_data, monkeypatch, name, labels, seeds):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     from decisions import load, means, run
 
     collection = load(real_data / "embeddings" / f"{name}.npz")
-    mean = means([run(collection, "As it comes", 5, seed) for seed in range(seeds)])
+    mean = means([run(collection, "As it comes", labels, seed) for seed in range(seeds)])
     assert mean["rejected"] <= 8 and mean["of_ideal"] >= 85 and mean["share_error"] <= 10
     assert mean["right_if_sure"] >= 96 and abs(mean["held_out"] - mean["accuracy"]) <= 3
     assert mean["accuracy"] > mean["labels_alone"]

@@ -12,7 +12,8 @@ from sklearn.datasets import load_sample_images
 
 pytestmark = pytest.mark.slow
 FOLDER = Path(__file__).parents[2] / "benchmarks"
-SCRIPTS = sorted({path.name for path in FOLDER.glob("*.py")} - {"common.py", "absent_gpu.py"})
+HELPERS = {"common.py", "absent_gpu.py", "situations.py"}
+SCRIPTS = sorted({path.name for path in FOLDER.glob("*.py")} - HELPERS)
 
 
 def run(script, *arguments):

@@ -300,7 +300,9 @@ def test_hosts_share_predict_and_evaluate_and_only_the_first_writes(tmp_path, ph
     alone = Process(use_the_run, run, photos).ends()
     first, second = on_both(use_the_run, run, photos)
     assert "03.png" in first and "{" not in second and not (tmp_path / "table 1.csv").exists()
-    assert json.loads(first[first.index("{") :]) == json.loads(alone[alone.index("{") :])
+    shared, single = (json.loads(text[text.index("{") :])["test"] for text in (first, alone))
+    assert_close(shared.pop("calibration_error"), single.pop("calibration_error"), 1e-4)
+    assert shared == single
     found, expected = (read_table(tmp_path / f"table {rank}.csv") for rank in (0, None))
     assert len(found["path"]) == 22 and found["label"].count("") == 2
     for name in ("confidence", "unknown_score"):

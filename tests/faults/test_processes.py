@@ -90,7 +90,7 @@ def test_sigterm_saves_and_a_second_process_is_refused_meanwhile(train, tmp_path
     assert lines[-1] == (
         f"Error: Stopped at step {newest(tmp_path)} and saved. The same command resumes it."
     )
-    assert len(lines) == 3  # the data, the plan and that: nothing from Orbax
+    assert len(lines) == 4  # the classes, the data, the plan and that: nothing from Orbax
 
 
 def waits_for_its_data():
