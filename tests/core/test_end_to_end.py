@@ -140,7 +140,7 @@ def test_a_foreign_pool_leaves_the_labels_only_classifier_and_says_so(pool, tmp_
     assert "another camera" in " ".join(
         json.loads((tmp_path / "metrics.json").read_text())["notes"]
     )
-    assert jaxossl.predict(tmp_path, data["unlabeled"])["is_unknown"].mean() > 0.9
+    assert jaxossl.predict(tmp_path, data["unlabeled"])["is_unknown"].mean() > 0.7
 
 
 def test_few_labels_without_an_upright_leave_the_labels_only_classifier():

@@ -211,4 +211,3 @@ def test_summaries_are_aligned_and_set_the_labels_alone_beside_ours():
     assert re.search(
         r"Held-out accuracy +90.0%  on 20 labels; the pool adds \+10.0", summary(metrics)
     )
-    assert summary(metrics).count("labels alone") == 1

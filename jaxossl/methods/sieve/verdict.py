@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from jaxossl.calibration.calibrate import calibrate
 from jaxossl.calibration.cutoff import KEEP
 from jaxossl.calibration.evidence import Evidence
@@ -40,7 +42,10 @@ def final_verdict(run: Round) -> Verdict:
     )
     found = calibrate(evidence)
     share, cutoff = found.share, found.calibration.cutoff(KEEP)
-    foreign = share is not None and share.estimate > FOREIGN_SHARE and share.low > 0.5
+    # Half of the known images score below the labels' median. The calibrated share would not do
+    # here, as its prior holds it down where labels are few.
+    familiar = (evidence.pool <= np.median(evidence.held_out)).sum()
+    foreign = 2 * (familiar + 1) < (1 - FOREIGN_SHARE) * len(evidence.pool)
     few = len(task.held_out) < FEW_HELD_OUT
     mistaken = MISTAKEN if few and not foreign else 0.0
     if not (foreign or (few and task.turns != "predict")):
