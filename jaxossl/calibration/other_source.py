@@ -59,7 +59,8 @@ def compare_sources(
     native_count, foreign = int((~foreign).sum()), foreign[groups]
     if not foreign.any():
         return Sources(foreign, ~foreign, ())
-    if native_count > max(labels.max() + 1, 0.1 * len(first)):
+    # Beside classmates from another source, two labels from the pool can pass for copies.
+    if native_count > 2 and (~foreign).sum() > max(labels.max() + 1, 0.1 * len(first)):
         return Sources(foreign, ~foreign, (SETTLED_NOTE.format(count=native_count),))
     return Sources(foreign, np.ones_like(foreign), (NOTE,))
 
