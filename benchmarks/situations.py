@@ -73,7 +73,8 @@ def draw(collection, kind, per_class, seed):
         features = np.concatenate([features, *copies.swapaxes(0, 1)])
         labels = np.tile(labels, 1 + copies.shape[1])
     if kind == "10% wrong labels":
-        wrong = rng.choice(len(labels), round(len(labels) / 10), replace=False)
+        later = np.flatnonzero(np.diff(labels, prepend=-1) == 0)  # so each class keeps a label
+        wrong = rng.choice(later, round(len(labels) / 10), replace=False)
         labels[wrong] = (labels[wrong] + rng.integers(1, known, len(wrong))) % known
 
     pool, test = _thinned(pools, tests, truth, kind, rng)
