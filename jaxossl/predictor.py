@@ -121,7 +121,8 @@ class Predictor:
 
         Args:
             test: A path as on the command line, or `(images, labels)` arrays.
-            keep, together: As in `predict`.
+            keep: As in `predict`.
+            together: Likewise.
 
         Returns:
             `accuracy`, `auroc`, `fpr95` and the other measures under `test` in metrics.json.
